@@ -75,8 +75,11 @@ def test_the_reference_covers_the_public_names():
     assert sorted(re.findall(r":: stepwatch\.(\w+)$", reference, re.M)) == stepwatch.__all__
 
 
-@pytest.mark.parametrize("layer", ["measuring", "techniques"])
+LAYERS = ["measuring", "inspecting", "techniques"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
     for path in (ROOT / "src/stepwatch" / layer).rglob("*.py"):
         imported = set(re.findall(r"(?:from|import) stepwatch\.(\w+)", path.read_text()))
-        assert imported <= {"measuring", layer}
+        assert imported <= set(LAYERS[: LAYERS.index(layer) + 1])

@@ -46,7 +46,7 @@ def measure(
         peak_memory: Also trace one extra call, for the most tensor memory that it had allocated
             at one time: on the accelerator if it uses one, or else on the CPU.
     """
-    _check_function(fn, "fn")
+    check_function(fn, "fn")
     [timing], where, machine = _time(
         [Subject(None, fn)], device, seconds, synchronize, block_seconds, device_time, peak_memory
     )
@@ -112,7 +112,7 @@ def _time(
     if block_seconds is not None:
         _check_duration(block_seconds, "block_seconds")
     if synchronize is not None:
-        _check_function(synchronize, "synchronize")
+        check_function(synchronize, "synchronize")
     if peak_memory:
         check_no_profiler()
     named = None if device is None else checked_device(device)
@@ -163,7 +163,7 @@ def _subjects(
     for name, fn in variants.items():
         if not isinstance(name, str):
             raise TypeError(f"A variant's name must be a string. Write '{name}' for {name!r}.")
-        _check_function(fn, f"The variant {name!r}")
+        check_function(fn, f"The variant {name!r}")
     if not isinstance(contexts, Mapping):
         raise TypeError('contexts must be a dict, such as {"new": torch.no_grad}.')
     subjects = {name: Subject(name, fn) for name, fn in variants.items()}
@@ -179,7 +179,7 @@ def _subjects(
     return list(subjects.values())
 
 
-def _check_function(fn: object, what: str) -> None:
+def check_function(fn: object, what: str) -> None:
     if not callable(fn):
         raise TypeError(
             f"{what} must be a callable with no arguments, not a {type(fn).__name__}. "

@@ -1,0 +1,128 @@
+"""Spotting, without a GPU, the calls that would make the host wait for one."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stepwatch.measuring import frames, operators
+from stepwatch.measuring.state import eagerly
+
+READS = "reads a value back"
+SIZES = "sizes its result by the data"
+UPLOADS = "copies from the host, and waits"
+
+Report = Callable[[str], None]
+
+READERS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
+MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+INDEX_WRITERS = {"index_put", "index_put_", "_index_put_impl_"}
+
+
+def reason_of(operator: Any, arguments: dict[str, Any]) -> str | None:
+    """Why this operator would wait for a GPU, if it would."""
+    name = operators.name_of(operator)
+    if name == "index" or name in INDEX_WRITERS:
+        masks = [each for each in operators.tensors_in(arguments["indices"]) if _is_mask(each)]
+        # One number through one mask becomes a masked_fill.
+        fills = name != "index" and arguments["values"].numel() == 1 and not arguments["accumulate"]
+        return SIZES if masks and not (fills and len(masks) == 1) else None
+    if name == "repeat_interleave":
+        return SIZES if arguments["output_size"] is None else None
+    if name == "searchsorted":
+        return READS if arguments["sorter"] is not None else None
+    if torch.Tag.data_dependent_output in operator.tags or name == "_linalg_check_errors":
+        return None if _is_host_work() else READS
+    return SIZES if torch.Tag.dynamic_output_shape in operator.tags else None
+
+
+def _is_mask(index: object) -> bool:
+    return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
+
+
+def _is_host_work(making: bool = False) -> bool:
+    """Whether PyTorch is reading, or making, a tensor that stays on the CPU beside any GPU."""
+    for frame in frames.stack():
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        making = making and frames.is_machinery(frame.f_code.co_filename)  # not in a closure
+        if module.startswith("torch.utils.data"):
+            return True
+        if module.startswith("torch.optim") and (making or function == "_get_value"):
+            return True  # a count of steps
+        if frame.f_code is _checked_on_cpu_alone.__code__:
+            return True
+    return False
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, report: Report) -> None:
+        super().__init__()
+        self.report = report
+
+    def __torch_dispatch__(
+        self, operator: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if reason := reason_of(operator, operators.named_arguments(operator, args, kwargs or {})):
+            self.report(reason)
+        return operator(*args, **(kwargs or {}))
+
+
+class _Calls(TorchFunctionMode):
+    """Sees what reaches no operator on a CPU."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__()
+        self.report = report
+
+    def __torch_function__(
+        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if (reason := _reason_of_call(name, args, kwargs)) and not _is_host_work(name in MAKERS):
+            self.report(reason)
+        if name == "one_hot" and kwargs.get("num_classes", (*args, -1, -1)[1]) != -1:
+            return _checked_on_cpu_alone(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _checked_on_cpu_alone(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Marks the stack, for a function that reads its input back only where that is free."""
+    return func(*args, **kwargs)
+
+
+def _reason_of_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    if name in READERS:
+        # Formatting a single number goes on to item(), which is seen as an operator.
+        return None if name == "__format__" and args[0].ndim == 0 else READS
+    if name == "new_tensor" or (name in MAKERS and kwargs.get("device") is not None):
+        data = args[name == "new_tensor" :][:1]
+        return None if data and isinstance(data[0], Tensor) else UPLOADS
+    if name in ("__getitem__", "__setitem__"):
+        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+        if any(isinstance(part, list) for part in parts):
+            return UPLOADS
+        if name == "__setitem__" and not isinstance(args[2], Tensor):
+            one_element = len(parts) == args[0].ndim and all(type(part) is int for part in parts)
+            by_index = any(isinstance(part, Tensor) and not _is_mask(part) for part in parts)
+            return UPLOADS if one_element or by_index else None
+    return None
+
+
+@contextlib.contextmanager
+def linting(report: Report) -> Iterator[None]:
+    """Report the reason for each call inside that would be a host sync on a GPU."""
+    calls, run_backward = _Calls(report), torch.autograd._engine_run_backward
+
+    def watched_backward(*args: Any, **kwargs: Any) -> Any:
+        # backward() is itself a call that the mode handles, so inside it the mode is off.
+        with calls:
+            return run_backward(*args, **kwargs)
+
+    patch = mock.patch.object(torch.autograd, "_engine_run_backward", watched_backward)
+    with eagerly(), patch, calls, _Operators(report):
+        yield

@@ -1,0 +1,1 @@
+"""Capturing a training step once, and replaying it."""

@@ -1,0 +1,127 @@
+"""One captured step: its warm-up, the checks that it passed, and its fixed tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
+
+from stepwatch.inspecting.syncs import find_syncs
+from stepwatch.measuring.operators import memory_of, tensors_in
+from stepwatch.measuring.state import preserved_randomness
+from stepwatch.techniques.graphs import guards
+from stepwatch.techniques.graphs.backend import Backend
+from stepwatch.techniques.graphs.rehearsal import PLAIN, Rehearsal, at
+from stepwatch.techniques.graphs.requirements import parameters_of
+from stepwatch.techniques.graphs.search import slots_of
+
+WARM_UPS = 3
+IN_PLACE = "Keep it in a tensor on the device and change that in place"
+
+
+class Capture:
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        leaves: Sequence[Any],
+        layout: pytree.TreeSpec,
+        optimizers: Sequence[Optimizer],
+        backend: Backend,
+        device: torch.device,
+    ) -> None:
+        fixed = pytree.tree_map_only(Tensor, lambda x: x.to(device, copy=True), list(leaves))
+        self._inputs = tensors_in(fixed)
+
+        def run() -> Any:
+            args, kwargs = pytree.tree_unflatten(fixed, layout)
+            return pytree.tree_map_only(Tensor, Tensor.detach, step(*args, **kwargs))
+
+        slots = slots_of(step, optimizers)
+        grads = [guards.attribute(each, "grad", "grad") for each in parameters_of(optimizers)]
+        rehearsal = Rehearsal(device)
+        try:
+            with backend.aside(), preserved_randomness():
+                try:
+                    _warm_up(run, rehearsal, slots, device)
+                finally:
+                    rehearsal.undo()
+            generators = [generator for generator, _ in rehearsal.generators.values()]
+            self._replay, self._outputs = backend.capture(run, generators)
+        except BaseException:
+            for slot in (*slots, *grads):
+                if slot.read() is not slot.value and slot.value is not guards.MISSING:
+                    slot.write(slot.value)
+            raise
+
+        # What the step assigns to, such as .grad, now holds tensors that each replay fills.
+        self._assigned = [slot for slot in (*slots, *grads) if slot.changed()]
+        self._guards = [
+            slot
+            for slot in slots
+            if not slot.changed()
+            and (not isinstance(slot.value, Tensor) or memory_of(slot.value) in rehearsal.older)
+        ]
+        for slot in self._assigned:
+            slot.note()
+        self.displaced = False  # by an eager call, which assigns tensors of its own
+        # The graph holds addresses alone, and must outlive none of them.
+        self._alive = list(rehearsal.older.values())
+
+    def replay(self, inputs: Sequence[Tensor]) -> Any:
+        for slot in self._guards:
+            if slot.changed():
+                raise RuntimeError(_stale(slot))
+        for fixed, tensor in zip(self._inputs, inputs, strict=True):
+            fixed.copy_(tensor, non_blocking=True)
+        self._replay()
+        if self.displaced:
+            for slot in self._assigned:
+                slot.write(slot.value)
+            self.displaced = False
+        return kept(self._outputs)
+
+
+def kept(outputs: Any) -> Any:
+    return pytree.tree_map_only(Tensor, lambda output: output.detach().clone(), outputs)
+
+
+def _warm_up(
+    run: Callable[[], Any], rehearsal: Rehearsal, slots: Sequence[guards.Slot], device: torch.device
+) -> None:
+    results = []
+    for _ in range(WARM_UPS):
+        syncs = find_syncs(lambda: results.append(rehearsal.run(run)), device=device)
+        if syncs:
+            raise RuntimeError(
+                f"{at(syncs[0])} makes the host wait for the GPU, which cannot be captured. Return "
+                "the tensor and read it outside the step; select with topk or torch.where and not "
+                "with a mask; and under a GradScaler, use fused=True. sw.find_syncs lists them all."
+            )
+    for slot in slots:
+        if slot.changed() and guards.is_plain(slot.read()):
+            raise RuntimeError(
+                f"The step changes {slot.name}, and a replay runs no Python. {IN_PLACE}, or change "
+                "it outside the step, as with a scheduler."
+            )
+    rehearsal.check_repeats()
+    for first, last in zip(*map(pytree.tree_leaves, (results[0], results[-1])), strict=True):
+        if not isinstance(last, Tensor) and not (isinstance(last, PLAIN) and first == last):
+            raise TypeError(
+                f"The step returns a {type(last).__name__}, which a replay cannot fill in. "
+                "Return tensors, or tuples, lists or dicts of them."
+            )
+
+
+def _stale(slot: guards.Slot) -> str:
+    if guards.is_plain(slot.value):
+        return (
+            f"{slot.name} was {slot.value!r} at the capture and is now {slot.read()!r}, which a "
+            f"replay would ignore. Put it back, or call reset() to capture again. For a number "
+            f"that changes often: {IN_PLACE.lower()}."
+        )
+    return (
+        f"{slot.name} has been replaced since the capture, and a replay would use the old one. "
+        "Call reset() to capture again, or change tensors in place, with copy_ or fill_."
+    )

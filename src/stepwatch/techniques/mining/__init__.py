@@ -1,0 +1,1 @@
+"""Spending the backward pass on the samples that carry the gradient."""

@@ -1,0 +1,253 @@
+"""The two passes: all the rows with no graph, then the picked rows with one."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from stepwatch.measuring.operators import tensors_in
+from stepwatch.techniques.autograd_graph import graph_of, leaves_of
+from stepwatch.techniques.mining import refusals
+from stepwatch.techniques.mining.selection import select
+
+
+class Notes:
+    """What one call leaves for the next. A copy of the model starts with none."""
+
+    def __init__(self) -> None:
+        self.picked: Tensor | None = None
+        self.verified: set[object] = set()
+        self.pending: dict[object, refusals.Agreement] = {}
+
+    def settle(self) -> None:
+        for kind in list(self.pending):
+            # Taken out first, so that a failure is reported once and then checked afresh.
+            agreement = self.pending.pop(kind)
+            if agreement.settle():
+                self.verified.add(kind)
+            else:
+                self.pending[kind] = agreement
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Notes, ()
+
+
+class Call:
+    """One call of the model, with what its backward pass needs to make it again.
+
+    It holds no tensor of the call's own. Those are saved through autograd, which frees them after
+    the backward pass, and notices if they were overwritten before it.
+    """
+
+    def __init__(
+        self, model: nn.Module, arguments: object, count: int, selection: str, notes: Notes
+    ) -> None:
+        leaves, self._layout = pytree.tree_flatten(arguments)
+        self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        inputs = tensors_in(leaves)
+        self.model, self.count, self.selection, self.notes = model, count, selection, notes
+        self.rows = rows_of(inputs)
+        self.input_count = len(inputs)
+        self.slots = [
+            (layer._parameters, name)
+            for layer in model.modules()
+            for name, parameter in layer._parameters.items()
+            if parameter is not None
+        ]
+        self.outputs: Any = None  # their layout, and the leaves that are not tensors
+        self.kind: object = None  # set where this call is to be verified
+        self._device = next(each.device.type for each in inputs if self.is_batch(each))
+        self._autocast = None
+        if torch.amp.is_autocast_available(self._device):
+            dtype = torch.get_autocast_dtype(self._device)
+            self._autocast = dtype, torch.is_autocast_enabled(self._device)
+
+    def is_batch(self, tensor: Tensor) -> bool:
+        return tensor.ndim > 0 and len(tensor) == self.rows
+
+    def run(self, inputs: Sequence[Tensor]) -> Any:
+        args, kwargs = pytree.tree_unflatten(filled(self._leaves, inputs), self._layout)
+        if self._autocast is None:
+            return self.model(*args, **kwargs)
+        # A cached cast from a pass with no graph would cut a later pass off from the weights.
+        with torch.autocast(self._device, *self._autocast, cache_enabled=False):
+            return self.model(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def using(self, parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Put the first pass's parameters in the model, and give the distinct ones.
+
+        One with a hook gets a stand-in, so that the hook runs once and not in both backward passes.
+        """
+        distinct = {
+            id(each): _fresh_leaf(each) if each._backward_hooks or not each.is_leaf else each
+            for each in parameters
+        }
+        before = [holder[name] for holder, name in self.slots]
+        try:
+            for (holder, name), parameter in zip(self.slots, parameters, strict=True):
+                holder[name] = distinct[id(parameter)]  # type: ignore[assignment]
+            yield [distinct[id(parameter)] for parameter in parameters]
+        finally:
+            for (holder, name), earlier in zip(self.slots, before, strict=True):
+                holder[name] = earlier
+
+
+class TwoPasses(torch.autograd.Function):
+    """The parameters are inputs too. So it joins the graph even where no input needs a gradient,
+    and their gradients arrive by the usual road, past hooks and DistributedDataParallel."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = tensors[: call.input_count]
+        with refusals.watching(call.model, inputs) if call.kind else contextlib.nullcontext():
+            leaves, layout = pytree.tree_flatten(call.run(inputs))
+        _check_outputs(leaves)
+        call.outputs = layout, [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        # Detached, since a view that is made in here could not be changed in place later.
+        outputs = tuple(output.detach() for output in tensors_in(leaves))
+        ctx.call = call
+        ctx.first = [output.clone() for output in outputs] if call.kind else None
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: Call = ctx.call
+        saved = ctx.saved_tensors
+        flowing = {place: grad for place, grad in enumerate(grads) if grad is not None}
+        if not flowing:
+            return (None,) * (1 + len(saved))
+        _check_grads(call, list(flowing.values()))
+        rows, weights = select(call.selection, _scores(list(flowing.values())), call.count)
+        call.notes.picked = rows
+
+        whole = saved[: call.input_count]
+        inputs = [_fresh_leaf(each, rows if call.is_batch(each) else None) for each in whole]
+        with torch.enable_grad(), call.using(saved[call.input_count :]) as parameters:
+            again = tensors_in(_second_pass(call, inputs))
+            outputs = [again[place] for place in flowing]
+            sources = [*inputs, *parameters]
+            if ctx.first is not None:
+                _verify(call, [ctx.first[place][rows] for place in flowing], outputs, sources)
+            seeds = [_weighted(grad.index_select(0, rows), weights) for grad in flowing.values()]
+            found = _gradients(outputs, seeds, sources)
+
+        for place, (tensor, grad) in enumerate(zip(whole, found, strict=False)):
+            if grad is not None and call.is_batch(tensor):
+                found[place] = torch.zeros_like(tensor).index_add_(0, rows, grad)
+        return None, *found
+
+
+def rows_of(inputs: Sequence[Tensor]) -> int:
+    for tensor in inputs:
+        if tensor.ndim:
+            return len(tensor)
+    raise TypeError(
+        "Mining needs a batch, and the model was called with no tensor that has rows. "
+        "Pass tensors, or tuples, lists or dicts of them, with the samples along dimension 0."
+    )
+
+
+def filled(leaves: Sequence[object], tensors: Sequence[Tensor]) -> list[object]:
+    remaining = iter(tensors)
+    return [next(remaining) if leaf is Tensor else leaf for leaf in leaves]
+
+
+def _fresh_leaf(tensor: Tensor, rows: Tensor | None = None) -> Tensor:
+    part = tensor.detach()
+    if rows is not None:
+        part = part.index_select(0, rows.to(part.device))
+    return part.requires_grad_(tensor.requires_grad)
+
+
+def _scores(grads: Sequence[Tensor]) -> Tensor:
+    """The length of each row's gradient, over all the outputs. Never in half precision."""
+    lengths: list[Tensor] = [
+        torch.linalg.vector_norm(grad.reshape(len(grad), -1), dim=1, dtype=_wide(grad))
+        for grad in grads
+    ]
+    return lengths[0] if len(lengths) == 1 else torch.stack(lengths).square().sum(0).sqrt()
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _weighted(grad: Tensor, weights: Tensor | None) -> Tensor:
+    if weights is None:
+        return grad
+    # A weight alone can overflow half precision, where its product with the gradient does not.
+    return (grad * weights.to(_wide(grad)).view(-1, *[1] * (grad.ndim - 1))).to(grad.dtype)
+
+
+def _second_pass(call: Call, inputs: Sequence[Tensor]) -> Any:
+    try:
+        return call.run(inputs)
+    except (RuntimeError, AssertionError, IndexError) as error:
+        error.add_note(
+            f"This is mining's second pass, on {call.count} of the {call.rows} rows. Every input "
+            f"whose first dimension is {call.rows} was cut down, and the others were passed whole."
+        )
+        raise
+
+
+def _gradients(
+    outputs: Sequence[Tensor], seeds: Sequence[Tensor], sources: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """One for each source. A tied parameter gets its gradient at its first place alone."""
+    live = [place for place, output in enumerate(outputs) if output.requires_grad]
+    wanted = {id(source): source for source in sources if source.requires_grad}
+    found = {}
+    if live:
+        ends, starts = [outputs[place] for place in live], [seeds[place] for place in live]
+        grads = torch.autograd.grad(ends, list(wanted.values()), starts, allow_unused=True)
+        found = dict(zip(wanted, grads, strict=True))
+    return [found.pop(id(source), None) for source in sources]
+
+
+def _check_outputs(leaves: Sequence[object]) -> None:
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | int | float | str | None):
+            raise TypeError(
+                f"The model returned a {type(leaf).__name__}, and mining cannot reach the tensors "
+                "inside one. Return tensors, or tuples, lists or dicts of them."
+            )
+
+
+def _check_grads(call: Call, grads: Sequence[Tensor]) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "A mined backward pass cannot be differentiated again, so create_graph=True would give "
+            "a wrong result. Call the model that you wrapped for that term."
+        )
+    for grad in grads:
+        if not call.is_batch(grad):
+            raise ValueError(
+                f"The loss uses an output of shape {tuple(grad.shape)}, but the batch has "
+                f"{call.rows} rows. Mining needs a row of output for each row of the first input. "
+                "Reduce outside the model, and put the samples along dimension 0."
+            )
+
+
+def _verify(
+    call: Call, first: Sequence[Tensor], second: Sequence[Tensor], sources: Sequence[Tensor]
+) -> None:
+    known = {id(source) for source in sources}
+    for before, after in zip(first, second, strict=True):
+        if before.shape != after.shape:
+            raise ValueError(
+                f"On {call.count} rows the model gave an output of shape {tuple(after.shape)}, not "
+                f"{tuple(before.shape)}, so it mixes its rows. Mine a part that does not."
+            )
+        if any(id(leaf) not in known for leaf in leaves_of(graph_of(after))):
+            raise ValueError(
+                "The model uses a tensor that needs a gradient and is neither an argument nor one "
+                "of its parameters, so mining would give it none. Make it one of the two."
+            )
+    call.notes.pending[call.kind] = refusals.Agreement(first, second)
+    call.notes.settle()

@@ -1,0 +1,60 @@
+"""Picking a fixed number of rows by their scores, without reading a value back to the host."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# A score that is not finite becomes HUGE, so its row is picked and its NaN reaches the gradients.
+# A score of zero becomes TINY, so a batch of nothing but zeros is sampled evenly.
+TINY, HUGE = 1e-30, 1e30
+
+# The rows, and the weight of each if they are weighted.
+Picked = tuple[Tensor, Tensor | None]
+
+
+class Proportional:
+    """Draws rows in proportion to positive scores, with weights that make their sum unbiased.
+
+    The scores are laid end to end and cut into equal stretches, and one point is drawn in each.
+    That is never noisier than independent draws. Evenly spaced points would save some random
+    numbers, but can fall into step with data that has a period, such as the rows of an image.
+    """
+
+    def __init__(self, scores: Tensor) -> None:
+        # Beyond 2²⁴ rows, a float32 running sum stops changing with each row. MPS has no float64.
+        wide = torch.float32 if scores.device.type == "mps" else torch.float64
+        self.scores, self._ends = scores, scores.cumsum(0, dtype=wide)
+
+    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+        ends = self._ends
+        stretch = ends[-1] / count
+        points = torch.rand(count, dtype=ends.dtype, device=ends.device)
+        points.add_(torch.arange(count, dtype=ends.dtype, device=ends.device)).mul_(stretch)
+        # Without the last end, rounding cannot carry a point past the last row.
+        rows = torch.searchsorted(ends[:-1], points, right=True)
+        return rows, stretch / self.scores.index_select(0, rows)
+
+
+def _in_proportion(scores: Tensor, count: int) -> Picked:
+    return Proportional(scores).draw(count)
+
+
+def _largest(scores: Tensor, count: int) -> Picked:
+    return scores.topk(count, sorted=False).indices, None
+
+
+def _without_replacement(scores: Tensor, count: int) -> Picked:
+    return torch.multinomial(scores, count), None
+
+
+SELECTIONS: dict[str, Callable[[Tensor, int], Picked]] = {
+    "importance": _in_proportion,
+    "topk": _largest,
+    "multinomial": _without_replacement,
+}
+
+
+def select(selection: str, scores: Tensor, count: int) -> Picked:
+    usable = scores.nan_to_num(nan=HUGE, posinf=HUGE).clamp_(TINY, HUGE)
+    return SELECTIONS[selection](usable, count)

@@ -1,0 +1,159 @@
+"""`mine_hard_samples`, and the module that it returns."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from stepwatch.measuring.operators import tensors_in
+from stepwatch.techniques.mining import refusals
+from stepwatch.techniques.mining.passes import Call, Notes, TwoPasses, filled, rows_of
+from stepwatch.techniques.mining.selection import SELECTIONS
+
+SHARED = ("_parameters", "_buffers", "_modules", "_load_state_dict_post_hooks")
+
+
+def mine_hard_samples(
+    model: nn.Module, *, fraction: float = 0.3, selection: str = "importance"
+) -> "Mined":
+    """Wrap a model so that its backward pass runs on a fraction of each batch.
+
+    The forward pass runs on every row and keeps no graph. The backward pass scores each row by the
+    length of its output's gradient, picks some, and runs forward and backward again on those.
+
+    Args:
+        model: A module that treats each row of the batch alone. The samples lie along the first
+            dimension of its first input, and of its outputs. Other inputs with that many rows are
+            cut down with it, and the rest are passed whole.
+        fraction: The share of the rows to pick, above 0 and at most 1. The count is rounded up.
+            Where that is every row, the model runs as usual.
+        selection: ``"importance"`` draws rows in proportion to their scores, and weights them so
+            that on average the gradient is the whole batch's. ``"topk"`` takes the highest scores,
+            and ``"multinomial"`` draws without replacement. Those two are unweighted, and biased.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, not a {type(model).__name__}: mining has to know "
+            "its parameters. Wrap a function in a module."
+        )
+    if isinstance(model, Mined):
+        raise ValueError("This model is mined already. Wrap its .wrapped, or set its .fraction.")
+    return Mined(model, fraction, selection)
+
+
+class Mined(nn.Module):
+    """The result of ``mine_hard_samples``.
+
+    It shares the model's parameters, mode and attributes, and has the same ``state_dict``. In eval
+    mode and under ``no_grad`` it only calls the model.
+
+    Attributes:
+        wrapped: The model itself.
+        fraction: It can be changed between steps, and so can ``selection``.
+    """
+
+    wrapped: nn.Module
+    fraction: float
+    selection: str
+    _notes: Notes
+
+    def __init__(self, model: nn.Module, fraction: float, selection: str) -> None:
+        super().__init__()
+        # The model is not a child, which would put a prefix on the name of every parameter.
+        vars(self).update({name: getattr(model, name) for name in SHARED})
+        vars(self).update(wrapped=model, _notes=Notes(), fraction=None, selection=None)
+        del vars(self)["training"]
+        self.fraction, self.selection = fraction, selection
+
+    @property
+    def picked(self) -> Tensor | None:
+        """The rows that the last mined backward pass used. A hard one can be there twice."""
+        return self._notes.picked
+
+    @torch._disable_dynamo
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.wrapped
+        if not (model.training and torch.is_grad_enabled()):
+            return model(*args, **kwargs)
+        inputs = tensors_in((args, kwargs))
+        rows = rows_of(inputs)
+        count = math.ceil(round(self.fraction * rows, 6))  # 0.07 × 100 is a little over 7
+        if max(count, 1) >= rows:
+            return model(*args, **kwargs)
+
+        call = Call(model, (args, kwargs), max(count, 1), self.selection, self._notes)
+        parameters = [holder[name] for holder, name in call.slots]
+        if any(isinstance(each, nn.UninitializedParameter) for each in parameters):
+            return model(*args, **kwargs)  # A lazy layer makes its weights in its first call.
+        if not (any(each.is_cuda for each in inputs) and torch.cuda.is_current_stream_capturing()):
+            self._notes.settle()
+            kind = (
+                tuple((each.ndim, call.is_batch(each)) for each in inputs),
+                tuple((id(each), each.training, _rate_of(each)) for each in model.modules()),
+            )
+            if kind not in self._notes.verified and kind not in self._notes.pending:
+                refusals.check_layers(model)
+                call.kind = kind
+        outputs = TwoPasses.apply(call, *inputs, *parameters)
+        layout, leaves = call.outputs
+        return pytree.tree_unflatten(filled(leaves, outputs), layout)
+
+    def __getattr__(self, name: str) -> Any:
+        if "wrapped" not in vars(self) or name.startswith("__"):  # as during a copy
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "fraction":
+            value = _checked_fraction(value)
+        elif name == "selection" and (not isinstance(value, str) or value not in SELECTIONS):
+            raise ValueError(f"selection must be one of {list(SELECTIONS)}, not {value!r}.")
+        if name in vars(self) or hasattr(nn.Module, name):
+            vars(self)[name] = value
+        else:
+            setattr(self.wrapped, name, value)
+
+    # The model's own versions of these may do more than visit its parameters and children.
+
+    def train(self, mode: bool = True) -> Self:
+        self.wrapped.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self.wrapped.apply(fn)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.wrapped._apply(fn, *(() if recurse else (False,)))
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapped.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapped.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.wrapped._load_from_state_dict(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Mined({self.wrapped!r}, fraction={self.fraction}, selection={self.selection!r})"
+
+
+def _rate_of(layer: nn.Module) -> object:
+    """A dropout rate, which a schedule may raise from zero after the first call was verified."""
+    rate = vars(layer).get("p", vars(layer).get("dropout"))
+    return rate != 0 if isinstance(rate, Real) else None
+
+
+def _checked_fraction(fraction: Any) -> float:
+    if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 < float(fraction) <= 1:
+        raise ValueError(
+            f"fraction is the share of the rows to keep, above 0 and at most 1, such as 0.3. "
+            f"It cannot be {fraction!r}."
+        )
+    return float(fraction)
