@@ -97,6 +97,39 @@ MISTAKES = {
         ("x.float()", "x.bfloat16()", "too coarse"),
         (".half()", "", "float16 tensor"),
     ],
+    "break-even": [
+        ("/ (forward + backward)", "/ backward", "forward pass included"),
+        ("backward - picking", "backward", "Picking is paid"),
+        ("max(0, ", "(", "Picking alone"),
+    ],
+    "weighted-draw": [
+        (", replacement=True", "", "with replacement"),
+        ("count * chances", "chances", "count once"),
+        ("chances[rows]", "chances", "one weight for each"),
+    ],
+    "mining-gain": [
+        ("scores.mean().square()", "scores.mean()", "Equal scores"),
+        (
+            "scores.square().mean() / scores.mean().square()",
+            "scores.max() / scores.mean()",
+            "Divide",
+        ),
+    ],
+    "safe-replay": [
+        ("fixed.copy_(batch)", "pass", "Copy the batch in"),
+        (".clone()", "", "Clone it"),
+        ("batch.shape != fixed.shape", "False", "Compare the shapes"),
+    ],
+    "padded-mean": [
+        ("torch.where(real, losses, 0)", "losses[real]", "cannot record"),
+        ("torch.where(real, losses, 0)", "(real * losses)", "Zero times NaN"),
+        (".sum() / count", ".mean()", "number of real rows"),
+    ],
+    "graphed-ramp": [
+        ("count.add_(1)", "nonlocal count; count = count + 1", "in place"),
+        (".clamp(max=1)", "", "stop at 1"),
+        ("(count / steps).clamp(max=1)", "min(count / steps, 1)", "cannot record"),
+    ],
 }
 
 

@@ -29,6 +29,7 @@ TONES = {HOLDS: "good", FAILS: "bad", INCONCLUSIVE: "open", NEEDS: "open"}
 SCOPES: dict[str, tuple[str, Callable[[], bool]]] = {
     "any": ("any device", lambda: True),
     "cpu": ("a CPU", lambda: True),
+    "cpu-run": ("a run on a CPU", lambda: not torch.cuda.is_available()),
     "cores": ("two CPU cores", lambda: usable_cores() >= 2 and torch.get_num_threads() >= 2),
     "cuda": ("a CUDA GPU", lambda: torch.cuda.is_available()),
     "triton": ("a CUDA GPU and Triton", lambda: torch.cuda.is_available() and _triton_works()),
@@ -161,6 +162,11 @@ def timed(
         display.show(
             Claim(id, text, "timed", hardware, NEEDS, "", {}, {"name": stand_in, **outcome})
         )
+
+
+def has(hardware: str) -> bool:
+    """Whether this machine has what a claim with `on=hardware` speaks of."""
+    return SCOPES[hardware][1]()
 
 
 def _bound(value: float, unit: str) -> str:

@@ -8,8 +8,10 @@ from stepwatch.measuring.display import badge
 from stepwatch.teaching.exercises import (
     amp_and_tf32,
     async_timing,
+    cuda_graphs,
     debug_api_myths,
     fair_comparisons,
+    hard_sample_mining,
     per_example_gradients,
 )
 
@@ -22,6 +24,8 @@ CHECKS = {
         debug_api_myths,
         per_example_gradients,
         amp_and_tf32,
+        hard_sample_mining,
+        cuda_graphs,
     )
     for name, judge in chapter.CHECKS.items()
 }

@@ -1,0 +1,69 @@
+"""Chapter 8's exercises, which run on the replay tape."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.teaching.tape import Tape, recording
+
+
+def safe_replay(function: Callable[..., Callable[[Tensor], Tensor]]) -> str | None:
+    fixed, tape = torch.zeros(3), Tape()
+    with recording(tape):
+        output = fixed * 2
+    call = function(tape, fixed, output)
+    first = call(torch.ones(3))
+    if first.tolist() != [2] * 3:
+        return "The result is not that of the batch. Copy the batch in, and then replay."
+    call(torch.full((3,), 5.0))
+    if first.tolist() != [2] * 3:
+        return "The second call overwrote the first one's result. Clone it."
+    for rows in (1, 2):
+        with contextlib.suppress(ValueError):
+            call(torch.ones(rows))
+            return f"A batch of {rows} went into a graph for 3. Compare the shapes yourself."
+    return None
+
+
+def padded_mean(function: Callable[[Tensor, Tensor], Tensor]) -> str | None:
+    losses, count, tape = torch.ones(4), torch.tensor(4), Tape()
+    with recording(tape):
+        mean = function(losses, count)
+    cases = [
+        ([1, 2, 3, 6], 4, 3, "With no padding, it is the plain mean."),
+        ([1, 3, 0, 0], 2, 2, "Divide by the number of real rows."),
+        ([1, 3, 9, 9], 2, 2, "Leave the padding out of the sum."),
+        ([1, 3, math.nan, 9], 2, 2, "Zero times NaN is NaN, so use torch.where."),
+    ]
+    for values, real, expected, hint in cases:
+        losses.copy_(torch.tensor(values))
+        count.fill_(real)
+        tape.replay()
+        if not math.isclose(mean.item(), expected, rel_tol=1e-5):
+            return f"For {values} with {real} real rows, the replay gives {mean.item():g}. {hint}"
+    return None
+
+
+def graphed_ramp(function: Callable[[int], Callable[[], Tensor]]) -> str | None:
+    ramp, tape, found = function(4), Tape(), []
+    with recording(tape):
+        value = ramp()
+    for _ in range(6):
+        tape.replay()
+        found.append(round(float(value), 4))
+    if len(set(found)) == 1:
+        return f"Every replay gives {found[0]}. Keep the count in a tensor, and change it in place."
+    if found != [0.25, 0.5, 0.75, 1, 1, 1]:
+        return f"Six replays with steps=4 give {found}. Start at 1/steps, and stop at 1."
+    return None
+
+
+CHECKS: dict[str, Callable[[Any], str | None]] = {
+    "safe-replay": safe_replay,
+    "padded-mean": padded_mean,
+    "graphed-ramp": graphed_ramp,
+}
