@@ -12,7 +12,7 @@ from pathlib import Path
 
 from book._tools.checkout import ROOT, WHEELS
 
-NEEDED = ["ipykernel", "nbclient", "pytest"]
+NEEDED = ["ipykernel", "nbclient", "pytest", "msgspec", "nvidia-ml-py"]
 # For the clipping benchmark. They come without their dependencies, since the node has torch.
 ALONE = ["opacus", "opt-einsum"]
 # pip matches these tags exactly, so each glibc version has to be listed.

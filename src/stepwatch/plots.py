@@ -25,6 +25,14 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY = (
 )
 GREY, PALE = "#6b7280", "#e5e7eb"
 VERDICT_COLOURS = {"faster": GREEN, "slower": RED, "same": BLUE, "inconclusive": GREY}
+CAUSE_COLOURS = {
+    "compute": BLUE,
+    "communication": GREEN,
+    "data": ORANGE,
+    "overhead": PURPLE,
+    "sync": RED,
+    "other": "#b8bec7",
+}
 
 WIDTH = 7.2  # inches
 STYLE: dict[Any, Any] = {
@@ -45,7 +53,7 @@ STYLE: dict[Any, Any] = {
 
 def samples(seconds: Sequence[float], median: Estimate, ax: Axes | None = None) -> Axes:
     """Samples in the order taken, over their median and its interval."""
-    ax = ax or _new_axes(3.0)
+    ax = ax or new_axes(3.0)
     size, unit = time_unit(median.value)
     ax.plot([value / size for value in seconds], ".", color=BLUE, markersize=3, label="one block")
     ax.axhline(median.value / size, color=ORANGE, label="median")
@@ -61,7 +69,7 @@ def speedups(
     estimates: Mapping[str, Estimate], baseline: str, margin: float, ax: Axes | None = None
 ) -> Axes:
     """Speed-ups with their intervals and verdicts, against the band that counts as the same."""
-    ax = ax or _new_axes(1.0 + 0.35 * len(estimates))
+    ax = ax or new_axes(1.0 + 0.35 * len(estimates))
     band = (1 / (1 + margin), 1 + margin)
     points = [x for found in estimates.values() for x in (found.value, *found.interval)]
     known = [x for x in (*points, *band) if 0 < x < math.inf]
@@ -151,6 +159,6 @@ def ticks_at(axis: Axis, values: Sequence[int]) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def _new_axes(height: float) -> Axes:
+def new_axes(height: float) -> Axes:
     with plt.rc_context(STYLE):
         return plt.subplots(figsize=(WIDTH, height))[1]

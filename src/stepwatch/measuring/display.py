@@ -2,11 +2,13 @@
 
 import math
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stepwatch.measuring.statistics import Estimate
+if TYPE_CHECKING:  # SciPy takes a second to import.
+    from stepwatch.measuring.statistics import Estimate
 
 DIGITS = 3
 Formatter = Callable[[float, int], str]
@@ -76,11 +78,11 @@ def format_interval(interval: tuple[float, float], number: Formatter) -> str:
     return f"{number(low, digits)} to {number(high, digits)}"
 
 
-def format_value(estimate: Estimate, number: Formatter) -> str:
+def format_value(estimate: "Estimate", number: Formatter) -> str:
     return number(estimate.value, _digits_for(estimate.interval, number))
 
 
-def format_estimate(estimate: Estimate, number: Formatter) -> str:
+def format_estimate(estimate: "Estimate", number: Formatter) -> str:
     interval = format_interval(estimate.interval, number)
     return f"{format_value(estimate, number)} (95% interval: {interval})"
 
@@ -114,3 +116,33 @@ def html_table(rows: Sequence[Sequence[str]]) -> str:
     body = "".join(line(row, "td") for row in rows[1:])
     head = line(rows[0], "th")
     return f'<table class="sw-table"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def as_text(body: str, footer: str, notices: Sequence[object]) -> str:
+    return "\n".join([body, footer, *(f"Notice: {notice}" for notice in notices)])
+
+
+def as_html(body: str, footer: str, notices: Sequence[object]) -> str:
+    small = '<div style="font-size:85%;margin-top:4px">{}</div>'.format
+    notes = (small(f"<b>Notice:</b> {escape(str(notice))}") for notice in notices)
+    return f'<div class="sw-output">{body}{small(escape(footer))}{"".join(notes)}</div>'
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 100, subsequent_indent=indent, break_long_words=False)
+
+
+def verdict_text(bottleneck: str, evidence: str, tables: Sequence[Sequence[Sequence[str]]]) -> str:
+    return (
+        "\n\n".join([wrapped(f"Bottleneck: {bottleneck}. {evidence}"), *map(text_table, tables)])
+        + "\n"
+    )
+
+
+def verdict_html(bottleneck: str, evidence: str, tables: Sequence[Sequence[Sequence[str]]]) -> str:
+    """The tables hold plain text."""
+    label = badge(f"bottleneck: {bottleneck}", "open" if bottleneck == "unclear" else "even")
+    indented = (
+        [[escape(cell).replace("   ", "&emsp;") for cell in row] for row in rows] for rows in tables
+    )
+    return f"<div>{label} {escape(evidence)}</div>{''.join(map(html_table, indented))}"

@@ -1,12 +1,13 @@
 """What `measure` and `compare` return. Times are seconds per call."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
 from statistics import fmean, median
 from typing import TYPE_CHECKING
 
 from stepwatch.measuring import display
+from stepwatch.measuring.display import as_html, as_text
 from stepwatch.measuring.machine import Machine
 from stepwatch.measuring.notices import Notice
 from stepwatch.measuring.statistics import Estimate, Verdict
@@ -219,13 +220,3 @@ class Comparison(Mapping[str, Variant]):
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def as_text(body: str, footer: str, notices: Sequence[Notice]) -> str:
-    return "\n".join([body, footer, *(f"Notice: {notice}" for notice in notices)])
-
-
-def as_html(body: str, footer: str, notices: Sequence[Notice]) -> str:
-    small = '<div style="font-size:85%;margin-top:4px">{}</div>'.format
-    notes = (small(f"<b>Notice:</b> {escape(str(notice))}") for notice in notices)
-    return f'<div class="sw-output">{body}{small(escape(footer))}{"".join(notes)}</div>'

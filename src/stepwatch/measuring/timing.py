@@ -9,6 +9,7 @@ from statistics import median
 import torch
 
 from stepwatch.measuring import notices, statistics
+from stepwatch.measuring.arguments import check_duration
 from stepwatch.measuring.devices import checked_device
 from stepwatch.measuring.machine import Machine, describe_machine
 from stepwatch.measuring.memory import check_no_profiler
@@ -108,9 +109,9 @@ def _time(
     device_time: bool,
     peak_memory: bool,
 ) -> tuple[list[Timing], str, Machine]:
-    _check_duration(seconds, "seconds")
+    check_duration(seconds, "seconds")
     if block_seconds is not None:
-        _check_duration(block_seconds, "block_seconds")
+        check_duration(block_seconds, "block_seconds")
     if synchronize is not None:
         check_function(synchronize, "synchronize")
     if peak_memory:
@@ -212,11 +213,4 @@ def check_budget(seconds: object, margin: object) -> None:
         or not 0 <= float(margin) < math.inf
     ):
         raise ValueError(f"margin must be a fraction of 0 or more (0.02 is 2%), not {margin!r}.")
-    _check_duration(seconds, "seconds")
-
-
-def _check_duration(value: object, name: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number of seconds, such as 2.0, not {value!r}.")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, such as 2.0, not {value!r}.")
+    check_duration(seconds, "seconds")

@@ -6,10 +6,11 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from stepwatch.measuring import display
+from stepwatch.measuring.display import as_html, as_text
 from stepwatch.measuring.formats import Support
 from stepwatch.measuring.machine import Machine
 from stepwatch.measuring.notices import Notice
-from stepwatch.measuring.results import VERDICT_TONES, as_html, as_text
+from stepwatch.measuring.results import VERDICT_TONES
 from stepwatch.measuring.statistics import Estimate, Verdict
 
 if TYPE_CHECKING:

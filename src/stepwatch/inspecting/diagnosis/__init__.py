@@ -1,0 +1,1 @@
+"""The book's procedure for finding a bottleneck, run on the user's own loop."""

@@ -1,0 +1,96 @@
+"""`diagnose`: check the request, run the experiments, and judge them."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from stepwatch.inspecting.diagnosis.experiments import Experiments
+from stepwatch.inspecting.diagnosis.findings import findings_of, shares_of
+from stepwatch.inspecting.diagnosis.result import Diagnosis
+from stepwatch.inspecting.verdict import bottleneck_of, in_words
+from stepwatch.measuring.arguments import check_duration
+from stepwatch.measuring.devices import checked_device
+from stepwatch.measuring.state import SavedSettings, preserved_randomness
+from stepwatch.measuring.timing import Device
+
+
+def diagnose(
+    step: Callable[[Any], object],
+    loader: Iterable[Any],
+    *,
+    device: Device = None,
+    seconds: float = 10.0,
+) -> Diagnosis:
+    """Find what limits a training loop, how much mending it could gain, and what to try.
+
+    It looks for debug switches; times the loader alone, both together and the step alone; lists
+    the host syncs; and reads a short profile.
+
+    **It runs real training steps**, many of them on repeated batches, so use a model that you can
+    throw away. PyTorch's global settings and the global random generators are put back.
+
+    Args:
+        step: A function that takes one batch, moves it to the device and trains on it.
+        loader: Any iterable of batches: tensors, or tuples, lists, dicts or objects that hold them.
+            A short one is run again and again. An iterator is used up as far as needed.
+        device: The device that the step uses. By default, every accelerator in use.
+        seconds: The time budget. The first batch and two steps are run however long they take.
+    """
+    _check(step, loader)
+    check_duration(seconds, "seconds")
+    named = None if device is None else checked_device(device)
+    settings = SavedSettings()
+    try:
+        with preserved_randomness():
+            found = Experiments(step, loader, named, seconds).run()
+    finally:
+        settings.restore()
+    if found.both is None:
+        found.notices.append(
+            "Loader and step were not timed together, since the batches or the time ran out. Pass "
+            "a loader that can start again, or raise seconds."
+        )
+    shares = shares_of(found)
+    return Diagnosis(
+        bottleneck=bottleneck_of(shares),
+        evidence=f"The loop's time: {in_words(shares)}.",
+        findings=findings_of(found, shares, loader),
+        shares=shares,
+        step_seconds=found.step,
+        loader_seconds=found.loader,
+        loop_seconds=found.both,
+        samples_per_second=found.samples / found.both if found.samples and found.both else None,
+        steps=found.steps,
+        trace=found.trace,
+        syncs=found.syncs,
+        notices=tuple(found.notices),
+    )
+
+
+def _check(step: Any, loader: Any) -> None:
+    example = "Write `def step(batch): ...`, which unpacks the batch and trains on it."
+    if not callable(step) or isinstance(step, torch.nn.Module):
+        raise TypeError(f"step must be a function, not a {type(step).__name__}. {example}")
+    if inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step):
+        raise TypeError(f"step is a generator or async function, so it does no work. {example}")
+    try:
+        inspect.signature(step, follow_wrapped=False).bind(None)
+    except TypeError as error:
+        raise TypeError(f"step is called with one batch, but: {error}. {example}") from None
+    except ValueError:  # Many built-in functions have no signature.
+        pass
+    is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+    if is_dataset or isinstance(loader, Mapping | str) or not isinstance(loader, Iterable):
+        raise TypeError(
+            f"loader must be an iterable of batches, not a {type(loader).__name__}. Pass a "
+            "DataLoader, a generator that has been called, or a list such as [batch]."
+        )
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if distributed and torch.distributed.get_world_size() > 1:
+        raise RuntimeError(
+            "Each rank would run its own number of steps, and the job would hang. Diagnose the "
+            "loop in one process, and give a rank's profile to read_trace for the communication."
+        )

@@ -1,0 +1,218 @@
+"""The measurements behind a diagnosis, taken within one budget."""
+
+import contextlib
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from stepwatch.inspecting.batches import bytes_in, copy_of, samples_in
+from stepwatch.inspecting.loaders.feed import Feed
+from stepwatch.inspecting.syncs import Syncs, find_syncs
+from stepwatch.inspecting.traces.events import from_profiler
+from stepwatch.inspecting.traces.files import TraceError
+from stepwatch.inspecting.traces.reader import summary_of
+from stepwatch.inspecting.traces.result import Trace
+from stepwatch.measuring.devices import accelerators_in_use, wait_for
+from stepwatch.measuring.progress import Progress
+from stepwatch.measuring.switches import Switches, active_switches
+
+# Each phase's share of the time that the first step leaves. The rest is for the profile.
+WARM_UP, LOADER, BOTH, STEP, ANOMALY = 0.08, 0.15, 0.3, 0.2, 0.1
+HELD = 4  # batches kept for the step alone
+ONE_SHOT_BATCHES = 4  # that the loader alone may use up, if it cannot start again
+BLOCK_SECONDS, BLOCK_BYTES, BLOCK_STEPS = 0.2, 2**28, 64
+PROFILE_SECONDS, PROFILE_STEPS = 0.3, 5
+# What a profiled step costs in plain ones, with the reading of its events.
+PROFILE_COST = 2
+
+
+@dataclass
+class Evidence:
+    """Times are mean seconds per batch, and None where there was no batch or no time for them."""
+
+    switches: Switches
+    on_gpu: bool = False
+    startup: float = 0.0
+    workers: int = 0
+    restarts: bool = False  # whether an epoch began again while we timed
+    samples: int | None = None
+    loader: float | None = None
+    both: float | None = None
+    waited: float | None = None
+    step: float = math.nan
+    without_anomaly: float | None = None
+    trace: Trace | None = None
+    profiled: float | None = None  # the whole time that the trace covers, per step
+    syncs: Syncs | None = None
+    steps: int = 0
+    notices: list[str] = field(default_factory=list)
+
+
+class Experiments:
+    def __init__(
+        self,
+        step: Callable[[Any], object],
+        loader: Iterable[Any],
+        device: torch.device | None,
+        seconds: float,
+    ) -> None:
+        self._step, self._feed, self._device = step, Feed(loader), device
+        self._start, self._seconds = time.perf_counter(), seconds
+        self._progress = Progress(seconds)
+        self._held: list[Any] = []
+        self._found = Evidence(active_switches(), workers=self._feed.workers)
+
+    def run(self) -> Evidence:
+        try:
+            self._run(self._found)
+        finally:
+            self._progress.close()
+            self._feed.close()
+        return self._found
+
+    def _run(self, found: Evidence) -> None:
+        batch, found.startup = self._feed.first()
+        self._held, found.samples = [copy_of(batch)], samples_in(batch)
+        found.step = self._timed([batch])
+        found.switches = active_switches()  # The step itself may have turned one on.
+        found.on_gpu = any(device.type == "cuda" for device in self._devices())
+        budget = max(self._left(), 0)
+        found.step = self._step_alone(WARM_UP * budget, "warming up")
+        self._loader_alone(LOADER * budget)
+        self._both(BOTH * budget)
+        found.restarts = self._feed.epochs > 1
+        self._feed.close()  # Its workers would compete with the step for the cores.
+        if self._left() > found.step:
+            found.step = self._step_alone(STEP * budget, "the step alone")
+        with torch.autograd.set_detect_anomaly(False):
+            if found.switches.anomaly and self._left() > found.step:
+                found.without_anomaly = self._step_alone(ANOMALY * budget, "without anomaly mode")
+            if self._left() > (1 + PROFILE_COST) * found.step:
+                found.syncs = self._find_syncs()
+            if found.switches.profiler:
+                found.notices.append("No profile was taken, since another profiler is running.")
+            elif found.syncs is None:
+                enough = math.ceil(self._seconds - budget + 20 * (found.both or found.step))
+                found.notices.append(f"No time was left for a profile. Pass seconds={enough}.")
+            else:
+                self._profile()
+
+    def _loader_alone(self, seconds: float) -> None:
+        one_shot = isinstance(self._feed.loader, Iterator)
+        most = ONE_SHOT_BATCHES if one_shot else math.inf
+        end = time.perf_counter() + seconds
+        # The workers filled their queues during the warm-up.
+        for _ in islice(self._feed, 0 if one_shot else self._feed.prefetched):
+            if time.perf_counter() > end:
+                return
+        count, spent, burst = 0, 0.0, max(self._feed.workers, 1)
+        for batch, waited in self._waiting("the loader alone"):
+            count, spent = count + 1, spent + waited
+            self._hold(batch)
+            late = time.perf_counter() - end
+            if count >= most or (late > 0 and count % burst == 0) or late > seconds:
+                break
+        if count and not (one_shot and self._feed.workers):
+            self._found.loader = spent / count
+
+    def _both(self, seconds: float) -> None:
+        self._wait()
+        start, count, waits = time.perf_counter(), 0, 0.0
+        burst, last = max(self._feed.workers, 1), start
+        if self._left() <= 0:
+            return
+        for batch, waited in self._waiting("loader and step together"):
+            self._train(batch)
+            count, waits, last = count + 1, waits + waited, time.perf_counter()
+            late = last - start - seconds
+            if (late > 0 and count % burst == 0) or late > seconds / 2:
+                break
+        if count:
+            ended = time.perf_counter()
+            self._wait()
+            self._found.both = (last - start + time.perf_counter() - ended) / count
+            self._found.waited = waits / count
+
+    def _step_alone(self, seconds: float, phase: str) -> float:
+        end, count, spent, each = time.perf_counter() + seconds, 0, 0.0, self._found.step
+        while not count or time.perf_counter() + each < end:
+            self._progress.update(time.perf_counter() - self._start, phase)
+            steps = self._steps_in(min(BLOCK_SECONDS, seconds), each, BLOCK_STEPS)
+            spent += self._timed(self._copies(steps))
+            count += steps
+            each = spent / count
+        return each
+
+    def _find_syncs(self) -> Syncs:
+        [batch] = self._copies(1)
+        device = next(iter(self._devices()), torch.device("cpu"))
+        return find_syncs(lambda: self._train(batch), device=device)
+
+    def _profile(self) -> None:
+        found = self._found
+        seconds = min(PROFILE_SECONDS, self._left() / PROFILE_COST)
+        batches = self._copies(self._steps_in(seconds, found.step, PROFILE_STEPS))
+        if any(device.type not in ("cpu", "cuda") for device in self._devices()):
+            found.notices.append("No profile was taken, since it cannot see this kind of device.")
+            return
+        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * found.on_gpu]
+        self._wait()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            with profile(activities=activities) as profiler:
+                for number, batch in enumerate(batches):
+                    with record_function(f"ProfilerStep#{number}"):
+                        self._train(batch)
+                self._wait()
+        with contextlib.suppress(TraceError):
+            found.trace = summary_of(from_profiler(profiler), on_cpu=not found.on_gpu)
+            found.profiled = found.trace._seconds / len(batches)
+
+    def _waiting(self, phase: str) -> Iterator[tuple[Any, float]]:
+        asked = time.perf_counter()
+        for batch in self._feed:
+            now = time.perf_counter()
+            self._progress.update(now - self._start, phase)
+            yield batch, now - asked
+            asked = time.perf_counter()
+
+    def _hold(self, batch: Any) -> None:
+        if len(self._held) < HELD:
+            self._held.append(copy_of(batch))
+
+    def _steps_in(self, seconds: float, each: float, most: int) -> int:
+        fit = BLOCK_BYTES // max(bytes_in(self._held[0]), 1)
+        return max(1, min(most, fit, int(seconds / max(each, 1e-9))))
+
+    def _copies(self, count: int) -> list[Any]:
+        """A step may change its batch, so it never gets the same one twice."""
+        first = self._found.steps % len(self._held)
+        return [copy_of(batch) for batch in islice(cycle(self._held), first, first + count)]
+
+    def _timed(self, batches: list[Any]) -> float:
+        self._wait()
+        start = time.perf_counter()
+        for batch in batches:
+            self._train(batch)
+        self._wait()
+        return time.perf_counter() - start
+
+    def _train(self, batch: Any) -> None:
+        self._found.steps += 1
+        self._step(batch)
+
+    def _devices(self) -> list[torch.device]:
+        return [self._device] if self._device else accelerators_in_use()
+
+    def _wait(self) -> None:
+        wait_for(self._devices())
+
+    def _left(self) -> float:
+        return self._start + self._seconds - time.perf_counter()

@@ -1,0 +1,1 @@
+"""Timing a DataLoader by itself."""

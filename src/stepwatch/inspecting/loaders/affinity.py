@@ -1,0 +1,60 @@
+"""Keeping this process, and the workers that it starts, to some of the machine's cores."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+
+def own_cpus() -> list[int] | None:
+    """None where the system cannot pin a process, as on macOS."""
+    process = psutil.Process()
+    return sorted(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else None
+
+
+@contextlib.contextmanager
+def only_on(cpus: list[int] | None) -> Iterator[None]:
+    if cpus is None:
+        yield
+        return
+    threads, usual = torch.get_num_threads(), psutil.Process().cpu_affinity()
+    earlier = {task.pid: _swap(task, cpus) for task in _tasks()}
+    torch.set_num_threads(min(threads, len(cpus)))
+    try:
+        yield
+    finally:
+        for task in _tasks():  # A thread that started meanwhile inherited the narrow set.
+            _swap(task, earlier.get(task.pid) or usual)
+        torch.set_num_threads(threads)
+
+
+@dataclass(frozen=True)
+class PinWorker:
+    """A `worker_init_fn`. A fork server's children do not inherit our affinity."""
+
+    cpus: list[int]
+    then: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        psutil.Process().cpu_affinity(self.cpus)
+        if self.then:
+            self.then(worker)
+
+
+def _tasks() -> Iterator[psutil.Process]:
+    """On Linux each thread has an affinity of its own, and elsewhere the process has one."""
+    ids = [thread.id for thread in psutil.Process().threads()] if psutil.LINUX else [os.getpid()]
+    for id in ids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield psutil.Process(id)
+
+
+def _swap(task: psutil.Process, cpus: list[int]) -> list[int] | None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        earlier: list[int] = task.cpu_affinity()
+        task.cpu_affinity(cpus)
+        return earlier
+    return None

@@ -1,0 +1,55 @@
+"""A loader as an endless supply of batches."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+_END = object()
+
+
+class Feed:
+    """Starts a new epoch whenever one ends. It stops only if the loader has no second epoch."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader, self.epochs = loader, 0
+        self._batches: Iterator[Any] | None = None
+        # A DataLoader's iterator has the same attributes with an underscore.
+        self.workers: int = _setting(loader, "num_workers")
+        self.prefetched: int = self.workers * _setting(loader, "prefetch_factor")
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> Any:
+        if self._batches is None or (batch := next(self._batches, _END)) is _END:
+            self._batches = iter(self.loader)
+            batch = next(self._batches)
+            self.epochs += 1
+        return batch
+
+    def first(self) -> tuple[Any, float]:
+        """The first batch, and the seconds that it took to come."""
+        start = time.perf_counter()
+        try:
+            return next(self), time.perf_counter() - start
+        except StopIteration:
+            raise ValueError(
+                "The loader is empty: it gave no batch. Check that the dataset has samples, that "
+                "drop_last=True does not drop its only batch, and that an iterator is not used up."
+            ) from None
+
+    def close(self, persistent_too: bool = False) -> None:
+        """Stop the workers that we started, unless the loader is meant to keep them."""
+        kept = _setting(self.loader, "persistent_workers") and not persistent_too
+        if (
+            self._batches is not self.loader
+            and not kept
+            and hasattr(self._batches, "_shutdown_workers")
+        ):
+            self._batches._shutdown_workers()  # type: ignore[union-attr]
+        self._batches = None
+
+
+def _setting(loader: object, name: str) -> int:
+    value = getattr(loader, name, getattr(loader, f"_{name}", 0))
+    return value if isinstance(value, int) else 0

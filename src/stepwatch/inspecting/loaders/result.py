@@ -1,0 +1,123 @@
+"""What `sweep_workers` returns."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from stepwatch.measuring import display
+from stepwatch.measuring.display import format_seconds, significant
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+GOOD_ENOUGH = 1.1
+
+
+@dataclass(frozen=True)
+class Loading:
+    """One setting of a sweep. The figures are medians over the rounds.
+
+    Attributes:
+        cores: The logical cores that the loader could use.
+        workers: Its ``num_workers``.
+        samples_per_second: The steady rate.
+        startup_seconds: From asking for an epoch to its first batch.
+        epoch_seconds: Computed from those two, or None if the dataset has no length. With
+            ``persistent_workers=True`` it leaves the start-up out.
+        rates: The steady rate in each round.
+    """
+
+    cores: int
+    workers: int
+    samples_per_second: float
+    startup_seconds: float
+    epoch_seconds: float | None
+    rates: tuple[float, ...]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class WorkerSweep(Mapping[tuple[int, int], Loading]):
+    """The result of ``sweep_workers``: a mapping from ``(cores, workers)`` to a ``Loading``.
+
+    Attributes:
+        start_method: How the workers were started.
+        notices: What was asked for and not measured.
+    """
+
+    _results: dict[tuple[int, int], Loading]
+    start_method: str
+    notices: tuple[str, ...]
+
+    def __getitem__(self, setting: tuple[int, int]) -> Loading:
+        if setting not in self._results:
+            raise KeyError(f"{setting} was not measured. The (cores, workers) are {list(self)}.")
+        return self._results[setting]
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    @property
+    def best(self) -> Loading:
+        """On the most cores, the fewest workers whose epoch is within 10% of the shortest."""
+        rows = [row for row in self.values() if row.cores == max(self)[0]]
+        times = [row.epoch_seconds or 1 / row.samples_per_second for row in rows]
+        return next(
+            row for row, t in zip(rows, times, strict=True) if t <= GOOD_ENOUGH * min(times)
+        )
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row per setting."""
+        import pandas as pd
+
+        return pd.DataFrame([asdict(row) for row in self.values()]).set_index(["cores", "workers"])
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the steady rates as a heat map, with their range over the rounds."""
+        from stepwatch import plots
+
+        rates = self.to_frame()["samples_per_second"].unstack()
+        ax = ax or plots.new_axes(1.0 + 0.55 * len(rates))
+        image = ax.imshow(rates, "Blues", aspect="auto", origin="lower", vmin=0)
+        for (cores, workers), row in self.items():
+            place = rates.columns.get_loc(workers), rates.index.get_loc(cores)
+            colour = "white" if row.samples_per_second > 0.6 * rates.max(axis=None) else "black"
+            look: dict[str, Any] = {"ha": "center", "color": colour, "textcoords": "offset points"}
+            ax.annotate(significant(row.samples_per_second), place, (0, 1), weight="bold", **look)
+            ax.annotate(_range_of(row), place, (0, -9), size=7, **look)
+        ax.set_xticks(range(len(rates.columns)), rates.columns)
+        ax.set_yticks(range(len(rates)), rates.index)
+        ax.set(xlabel="workers", ylabel="CPU cores")
+        ax.figure.colorbar(image, ax=ax, label="samples per second")
+        return ax
+
+    def _rows(self) -> list[list[str]]:
+        rows = [["cores", "workers", "samples/s", "range", "first batch", "epoch", ""]]
+        for row in self.values():
+            rates = significant(row.samples_per_second), _range_of(row)
+            epoch = format_seconds(row.epoch_seconds) if row.epoch_seconds else "unknown"
+            times = format_seconds(row.startup_seconds), epoch
+            rows.append(
+                [str(row.cores), str(row.workers), *rates, *times, "best" * (row is self.best)]
+            )
+        return rows
+
+    def _footer(self) -> str:
+        return (
+            f"Rounds: {len(self.best.rates)}. Workers start by {self.start_method}. An epoch's "
+            "time is computed from the rate and the start-up, with no training beside it."
+        )
+
+    def __repr__(self) -> str:
+        return display.as_text(display.text_table(self._rows()), self._footer(), self.notices)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(display.html_table(self._rows()), self._footer(), self.notices)
+
+
+def _range_of(row: Loading) -> str:
+    low, high = min(row.rates), max(row.rates)
+    return f"{significant(low)}–{significant(high)}" if len(row.rates) > 1 else ""

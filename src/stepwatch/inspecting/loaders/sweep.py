@@ -1,0 +1,185 @@
+"""`sweep_workers`: a dataset's loading rate for each number of workers and of cores."""
+
+import multiprocessing
+import time
+import warnings
+from collections.abc import Iterable
+from itertools import product
+from random import Random
+from statistics import median
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from stepwatch.inspecting.batches import samples_in
+from stepwatch.inspecting.loaders import affinity, processes
+from stepwatch.inspecting.loaders.feed import Feed
+from stepwatch.inspecting.loaders.result import Loading, WorkerSweep
+from stepwatch.measuring.arguments import check_count, check_duration
+from stepwatch.measuring.machine import usable_cores
+from stepwatch.measuring.progress import Progress
+from stepwatch.measuring.state import preserved_randomness
+
+WORKERS_ONLY = ("prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
+TAKEN_FROM_A_LOADER = ("collate_fn", "pin_memory", "worker_init_fn", *WORKERS_ONLY)
+
+
+def sweep_workers(
+    dataset: Any,
+    *,
+    workers: Iterable[int] | None = None,
+    cores: Iterable[int] | None = None,
+    seconds: float = 1.0,
+    rounds: int = 3,
+    **options: Any,
+) -> WorkerSweep:
+    """Time loading alone, with no training, for each number of workers and of CPU cores.
+
+    The wait for the first batch is timed apart from the steady rate. Afterwards the workers are
+    gone, and this process's affinity, thread count and random generators are as they were.
+
+    Args:
+        dataset: A dataset, or a ``DataLoader`` whose dataset and settings are to be used.
+        workers: The numbers of workers. The default is 0, 1, 2, 4 and so on, up to the cores.
+        cores: The numbers of logical cores to pin the loader to. The default is all of them.
+            Numbers that the machine lacks are left out, with a notice.
+        seconds: How long to time the steady rate, for each setting in each round.
+        rounds: How often to try each setting. Each round is in a fresh random order.
+        **options: For the ``DataLoader``, such as ``batch_size`` or ``multiprocessing_context``.
+    """
+    check_duration(seconds, "seconds")
+    rounds, available = check_count(rounds, "rounds"), usable_cores()
+    dataset, options = _dataset_and_options(dataset, options)
+    doubling = [2**power for power in range(available.bit_length())]
+    workers = _counts([0, *doubling, available] if workers is None else workers, "workers", 0)
+    cores, notices = _usable(_counts([available] if cores is None else cores, "cores", 1))
+    cpus = affinity.own_cpus()
+    trials: dict[tuple[int, int], list[tuple[float, float]]] = {
+        setting: [] for setting in product(cores, workers)
+    }
+    order = [each for _ in range(rounds) for each in Random().sample(list(trials), len(trials))]
+    progress, start = Progress(seconds * len(order)), time.perf_counter()
+    with preserved_randomness(), processes.no_helpers_left(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # That is the experiment.
+        if max(workers):
+            sent = dataset, options.get("collate_fn"), options.get("worker_init_fn")
+            processes.check_importable(sent, _context_of(options))
+        try:
+            for count, worker_count in order:
+                progress.update(time.perf_counter() - start, "loading")
+                pinned = cpus[:count] if cpus and count < available else None
+                with affinity.only_on(pinned):
+                    loader = _loader(dataset, options, worker_count, pinned)
+                    trials[count, worker_count].append(_trial(loader, seconds))
+        finally:
+            progress.close()
+
+    loader = _loader(dataset, options, 0, None)
+    persistent, size = bool(options.get("persistent_workers")), _samples_in_an_epoch(loader)
+    results = {}
+    for (count, worker_count), found in trials.items():
+        startup, rate = map(median, zip(*found, strict=True))
+        epoch = None if size is None else size / rate + (worker_count and not persistent) * startup
+        rates = tuple(each for _, each in found)
+        results[count, worker_count] = Loading(count, worker_count, rate, startup, epoch, rates)
+    return WorkerSweep(results, _context_of(options).get_start_method(), tuple(notices))
+
+
+def _trial(loader: DataLoader[Any], seconds: float) -> tuple[float, float]:
+    """The seconds to the first batch, and the steady samples per second."""
+    feed = Feed(loader)
+    try:
+        _, startup = feed.first()
+        # Workers that started early have batches ready, which would flatter the rate.
+        for _ in range(max(feed.prefetched - 1, 0)):
+            next(feed)
+        start, samples = time.perf_counter(), 0
+        while not samples or time.perf_counter() - start < seconds:
+            # Batches arrive in bursts, one from each worker, so only whole bursts are timed.
+            for _ in range(max(feed.workers, 1)):
+                samples += _size_of(next(feed), loader)
+        return startup, samples / (time.perf_counter() - start)
+    except StopIteration:
+        raise ValueError(
+            "The dataset gave no batch in its second epoch, and a sweep needs many. Make its "
+            "__iter__ start afresh at each call."
+        ) from None
+    finally:
+        # The loader is ours, so its persistent workers go too, even if a traceback holds on to it.
+        loader._iterator = None
+        feed.close(persistent_too=True)
+
+
+def _size_of(batch: Any, loader: DataLoader[Any]) -> int:
+    counted, stated = samples_in(batch), _batch_size_of(loader)
+    return min(counted or stated, stated) if stated else counted or 1
+
+
+def _batch_size_of(loader: DataLoader[Any]) -> int | None:
+    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+
+
+def _loader(
+    dataset: Any, options: dict[str, Any], workers: int, cpus: list[int] | None
+) -> DataLoader[Any]:
+    if not workers:
+        kept = {name: value for name, value in options.items() if name not in WORKERS_ONLY}
+        return DataLoader(dataset, **kept)
+    # Persistent, so that the start-up stays out of the steady rate however short an epoch is.
+    ours = {"persistent_workers": True, "multiprocessing_context": _context_of(options)}
+    if cpus:
+        ours["worker_init_fn"] = affinity.PinWorker(cpus, options.get("worker_init_fn"))
+    return DataLoader(dataset, num_workers=workers, **options | ours)
+
+
+def _dataset_and_options(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if "num_workers" in options:
+        raise TypeError("The sweep sets num_workers. Give the numbers to try: workers=[0, 2, 4].")
+    if not isinstance(source, DataLoader):
+        if not hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):
+            raise TypeError(
+                f"sweep_workers needs a Dataset or a DataLoader, not a {type(source).__name__}."
+            )
+        return source, options
+    taken = {name: getattr(source, name) for name in TAKEN_FROM_A_LOADER}
+    if source.batch_size is None and source.batch_sampler is not None:
+        taken["batch_sampler"] = source.batch_sampler
+    else:
+        taken |= {"batch_size": source.batch_size, "drop_last": source.drop_last}
+        if not isinstance(source.dataset, IterableDataset) and "shuffle" not in options:
+            taken["sampler"] = source.sampler
+    return source.dataset, taken | options
+
+
+def _context_of(options: dict[str, Any]) -> Any:
+    """Found without fixing the default start method, which the user may still want to set."""
+    default = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    context = options.get("multiprocessing_context") or default
+    return multiprocessing.get_context(context) if isinstance(context, str) else context
+
+
+def _counts(values: Iterable[int], name: str, least: int) -> list[int]:
+    listed = list(values) if isinstance(values, Iterable) else [values]
+    if not listed:
+        raise ValueError(f"{name} is empty. Give some numbers, such as {name}=[1, 2].")
+    return sorted({check_count(value, f"Each of {name}", least) for value in listed})
+
+
+def _usable(cores: list[int]) -> tuple[list[int], list[str]]:
+    available = usable_cores()
+    if affinity.own_cpus() is None:
+        notice = "This system cannot pin a process to some cores, so all of them were used."
+        return [available], [notice] * (cores != [available])
+    lacking = [count for count in cores if count > available]
+    notice = f"Not measured: cores={lacking}, since this process can use only {available}."
+    return cores[: len(cores) - len(lacking)] or [available], [notice] * bool(lacking)
+
+
+def _samples_in_an_epoch(loader: DataLoader[Any]) -> int | None:
+    try:
+        size, batches = _batch_size_of(loader), len(loader)
+        if loader.batch_size and not isinstance(loader.dataset, IterableDataset):
+            return min(batches * loader.batch_size, len(loader.sampler))  # type: ignore[arg-type]
+        return batches * size if size else None
+    except TypeError:  # It has no length.
+        return None

@@ -1,0 +1,169 @@
+"""`ResourceMonitor`: a thread that samples the CPU, the GPU and their memory."""
+
+import contextlib
+import threading
+import time
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Self
+
+import psutil
+import torch
+
+from stepwatch.inspecting.nvml import Gpu
+from stepwatch.measuring import display
+from stepwatch.measuring.arguments import check_duration
+from stepwatch.measuring.devices import accelerators_in_use, checked_device
+from stepwatch.measuring.timing import Device
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Taken ``seconds`` after the one before."""
+
+    seconds: float
+    cores: float
+    memory: int
+    gpu_utilisation: float | None
+    gpu_memory: int | None
+
+
+class ResourceMonitor:
+    """Sample utilisation and memory in the background, while inside ``with monitor:``.
+
+    A figure that cannot be had is None and prints as "unavailable". It is never 0.
+
+    Args:
+        interval: Seconds between readings. NVML refreshes its own figure 1 to 6 times a second.
+        device: The GPU to watch. By default, the first that is in use.
+
+    Attributes:
+        readings: The ``seconds``, ``cores``, ``memory``, ``gpu_utilisation`` and ``gpu_memory`` of
+            each reading. A last one is taken on leaving the block.
+        gpu_unavailable: Why there is no GPU utilisation, or None.
+    """
+
+    def __init__(self, *, interval: float = 0.25, device: Device = None) -> None:
+        check_duration(interval, "interval")
+        self._interval = interval
+        self._device = None if device is None else checked_device(device)
+        self.readings: list[Reading] = []
+        self.gpu_unavailable: str | None = None
+        self._thread: threading.Thread | None = None
+
+    @property
+    def cores(self) -> float | None:
+        """The mean number of cores that this process and its workers kept busy."""
+        return mean_of(self.readings, "cores")
+
+    @property
+    def gpu_utilisation(self) -> float | None:
+        """The mean share of the time, from 0 to 1, in which any process had a kernel running."""
+        return mean_of(self.readings, "gpu_utilisation")
+
+    @property
+    def peak_memory(self) -> int | None:
+        """This process's resident bytes, without its workers, which share much of theirs."""
+        return peak_of(self.readings, "memory")
+
+    @property
+    def peak_gpu_memory(self) -> int | None:
+        """The bytes in use on the whole GPU, with PyTorch's cache and other processes."""
+        return peak_of(self.readings, "gpu_memory")
+
+    def __enter__(self) -> Self:
+        if self._thread is not None:
+            raise RuntimeError("This monitor is running already. Use one `with monitor:`.")
+        self._process, self._stop = psutil.Process(), threading.Event()
+        self._gpu, self._watched = Gpu(None), False
+        self._find_gpu()
+        self._time, self._used = time.perf_counter(), self._cpu_seconds()
+        self._thread = threading.Thread(target=self._run, name="stepwatch monitor", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._thread is not None:
+            self._stop.set()
+            self._thread.join()
+            self._thread = None
+            self._read()
+            self._gpu.close()
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row per reading."""
+        import pandas as pd
+
+        columns = [field.name for field in fields(Reading)]
+        return pd.DataFrame([asdict(each) for each in self.readings], columns=columns, dtype=float)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the busy cores, and the GPU's utilisation if there is one, over time."""
+        from stepwatch import plots
+
+        frame, ax = self.to_frame(), ax or plots.new_axes(2.6)
+        edges = [0, *frame["seconds"].cumsum()]
+        ax.stairs(100 * frame["cores"], edges, baseline=None, label="CPU (100% is one core)")
+        if self.gpu_utilisation is not None:
+            ax.stairs(100 * frame["gpu_utilisation"], edges, baseline=None, label="GPU")
+        ax.set(xlabel="time (s)", ylabel="utilisation (%)", ylim=(0, None))
+        ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        if (cores := self.cores) is None or (memory := self.peak_memory) is None:
+            return "No reading yet. Run the loop inside `with monitor:`."
+        share, used = self.gpu_utilisation, self.peak_gpu_memory
+        missing = f"unavailable ({self.gpu_unavailable or 'NVML gave no answer'})"
+        rows = [
+            ("CPU cores busy", f"{cores:.1f}"),
+            ("peak memory", display.format_bytes(memory)),
+            ("GPU utilisation", missing if share is None else f"{share:.0%}"),
+            ("peak GPU memory", "unavailable" if used is None else display.format_bytes(used)),
+        ]
+        return display.text_table(rows)
+
+    def _run(self) -> None:
+        while not self._stop.wait(self._interval):
+            self._read()
+
+    def _find_gpu(self) -> None:
+        # The loop may move its model to a GPU only after the monitor has started.
+        if not self._watched:
+            device: torch.device | None = self._device or next(iter(accelerators_in_use()), None)
+            self._gpu, self._watched = Gpu(device), device is not None
+
+    def _read(self) -> None:
+        self._find_gpu()
+        now, used = time.perf_counter(), self._cpu_seconds()
+        seconds, spent = now - self._time, max(0.0, used - self._used)
+        self._time, self._used = now, used
+        if seconds > 0:
+            memory, gpu = self._process.memory_info().rss, self._gpu
+            reading = Reading(seconds, spent / seconds, memory, gpu.utilisation(), gpu.memory())
+            self.readings.append(reading)
+        self.gpu_unavailable = self._gpu.unavailable
+
+    def _cpu_seconds(self) -> float:
+        """A worker that has ended is in its parent's children_user and children_system."""
+        seconds = 0.0
+        for process in (self._process, *self._process.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])
+        return seconds
+
+
+def mean_of(readings: list[Reading], name: str) -> float | None:
+    known = [
+        (each.seconds, value) for each in readings if (value := getattr(each, name)) is not None
+    ]
+    total = sum(seconds for seconds, _ in known)
+    return sum(seconds * value for seconds, value in known) / total if known else None
+
+
+def peak_of(readings: list[Reading], name: str) -> int | None:
+    values = [getattr(each, name) for each in readings]
+    return max((value for value in values if value is not None), default=None)

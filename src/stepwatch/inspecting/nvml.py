@@ -1,0 +1,70 @@
+"""Asking NVIDIA's management library about one GPU, or finding out why it cannot be asked."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class Gpu:
+    """A reading that cannot be taken is None, and `unavailable` says why."""
+
+    def __init__(self, device: torch.device | None) -> None:
+        self.unavailable: str | None = None
+        self._nvml: Any = None
+        self._handle: Any = None
+        if device is None or device.type != "cuda" or torch.version.hip:
+            self.unavailable = "no NVIDIA GPU is in use"
+            return
+        try:
+            import pynvml
+        except ImportError:
+            self.unavailable = "NVML's bindings are missing: pip install nvidia-ml-py"
+            return
+        try:
+            pynvml.nvmlInit()
+            self._nvml = pynvml
+            self._handle = self._find(device)
+        except pynvml.NVMLError as error:
+            self.unavailable = f"NVML says: {error}"
+
+    def utilisation(self) -> float | None:
+        if self.unavailable:
+            return None
+        percent = self._ask(lambda: self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
+        return None if percent is None else percent / 100
+
+    def memory(self) -> int | None:
+        return self._ask(lambda: self._nvml.nvmlDeviceGetMemoryInfo(self._handle).used)
+
+    def close(self) -> None:
+        if self._nvml:
+            with contextlib.suppress(self._nvml.NVMLError):
+                self._nvml.nvmlShutdown()  # NVML counts its users, so others keep theirs.
+        self._nvml = self._handle = None
+
+    def _find(self, device: torch.device) -> Any:
+        # By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA's own order.
+        properties = torch.cuda.get_device_properties(device)
+        is_slice = "MIG" in properties.name
+        if is_slice:
+            self.unavailable = "NVML has no utilisation for a MIG slice"
+        try:
+            return self._nvml.nvmlDeviceGetHandleByUUID(
+                f"{'MIG' if is_slice else 'GPU'}-{properties.uuid}"
+            )
+        except self._nvml.NVMLError:
+            if is_slice:
+                return None
+            raise
+
+    def _ask(self, question: Callable[[], int]) -> int | None:
+        if self._handle is None:
+            return None
+        try:
+            return int(question())
+        except self._nvml.NVMLError as error:
+            if error.value == self._nvml.NVML_ERROR_NOT_SUPPORTED:
+                self.unavailable = self.unavailable or "NVML does not support it here, as under MIG"
+            return None

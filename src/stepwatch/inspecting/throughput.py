@@ -1,0 +1,207 @@
+"""`ThroughputMeter`: samples per second in a running loop, with one wait per window."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from stepwatch.inspecting.batches import samples_in
+from stepwatch.measuring import display
+from stepwatch.measuring.arguments import check_count
+from stepwatch.measuring.devices import accelerators_in_use, checked_device, wait_for
+from stepwatch.measuring.timing import Device, check_function
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+FORMAT = 1
+Batch = TypeVar("Batch")
+
+
+@dataclass(frozen=True)
+class Window:
+    """Some batches in a row. ``waited`` is the part of ``seconds`` spent waiting for them."""
+
+    batches: int
+    samples: int
+    seconds: float
+    waited: float
+
+
+class ThroughputMeter:
+    """Count the samples per second of a loop that you keep running as it is.
+
+    Loop over ``meter.watch(loader)``. Or put the loop inside ``with meter:``, and call ``update``
+    after each batch. The clock stops between such loops, so one meter can cover many epochs.
+
+    Args:
+        warmup: The number of batches to leave out at first, with their time.
+        window: The number of batches between two waits for the device.
+        device: The device to wait for. By default, every accelerator in use.
+        synchronize: A function that waits for queued work, in place of the device's own.
+
+    Attributes:
+        windows: The ``batches``, ``samples``, ``seconds`` and seconds ``waited`` of each finished
+            window. Stopping the clock finishes one early.
+        total_samples: Every sample so far, with those of the warm-up and from before a resume.
+    """
+
+    def __init__(
+        self,
+        *,
+        warmup: int = 5,
+        window: int = 50,
+        device: Device = None,
+        synchronize: Callable[[], object] | None = None,
+    ) -> None:
+        self._warmup, self._window = check_count(warmup, "warmup", 0), check_count(window, "window")
+        if synchronize is not None:
+            check_function(synchronize, "synchronize")
+        self._device = None if device is None else checked_device(device)
+        self._synchronize = synchronize
+        self.windows: list[Window] = []
+        self.total_samples = 0
+        self._warming = self._warmup
+        self._start: float | None = None
+        self._batches = self._samples = 0
+        self._seconds = self._waited = 0.0
+
+    @property
+    def samples_per_second(self) -> float | None:
+        """All the finished windows' samples over all their time, or None before the first."""
+        seconds = sum(window.seconds for window in self.windows)
+        return sum(window.samples for window in self.windows) / seconds if seconds else None
+
+    @property
+    def waiting_share(self) -> float | None:
+        """The share of that time in which the host waited for a batch. A GPU may have been busy."""
+        seconds = sum(window.seconds for window in self.windows)
+        return sum(window.waited for window in self.windows) / seconds if seconds else None
+
+    def watch(
+        self, loader: Iterable[Batch], samples: Callable[[Batch], int] | None = None
+    ) -> Iterator[Batch]:
+        """Yield the loader's batches, counting each and timing the wait for it.
+
+        Args:
+            loader: Any iterable.
+            samples: Gives the size of a batch. The default is its tensors' first dimension.
+        """
+        with self if self._start is None else contextlib.nullcontext():
+            asked = time.perf_counter()
+            for batch in loader:
+                waited = time.perf_counter() - asked
+                if (count := (samples or samples_in)(batch)) is None:
+                    raise TypeError(
+                        f"This batch, a {type(batch).__name__}, holds no tensor to take its size "
+                        "from. Say how to count it: watch(loader, samples=len)."
+                    )
+                try:
+                    yield batch
+                finally:  # A loop that ends with `break` has used this batch too.
+                    self.update(count, waited)
+                asked = time.perf_counter()
+
+    def update(self, samples: int, waited: float = 0.0) -> None:
+        """Count a batch that has just been trained on. Under accumulation, count each part."""
+        samples = check_count(samples, "samples", 0)
+        if self._start is None:
+            raise RuntimeError("The meter's clock is not running. Put the loop in `with meter:`.")
+        self.total_samples += samples
+        if self._warming:
+            self._warming -= 1
+            if not self._warming:
+                self._start, self._seconds = self._now(), 0.0
+            return
+        self._batches += 1
+        self._samples += samples
+        self._waited += waited
+        if self._batches == self._window:
+            self._lap()
+            self._finish_window()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out the time of this block, such as validation in the middle of an epoch."""
+        if self._start is None:
+            yield
+            return
+        self._lap()
+        self._start = None
+        try:
+            yield
+        finally:
+            self._start = self._now()
+
+    def __enter__(self) -> Self:
+        if self._start is not None:
+            raise RuntimeError("The meter's clock is running already. Use one `with meter:`.")
+        self._start = self._now()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._lap()
+            self._finish_window()
+        finally:
+            self._start = None
+
+    def state_dict(self) -> dict[str, int]:
+        """The running total, and a ``format`` number, now 1. Rates belong to one run."""
+        return {"format": FORMAT, "total_samples": self.total_samples}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Carry the total on. It never enters a rate."""
+        if state.get("format") != FORMAT:
+            raise ValueError(
+                f"This state has format {state.get('format')!r}, and we can read {FORMAT}. "
+                "Pass what state_dict() returned, or upgrade stepwatch."
+            )
+        self.total_samples = check_count(state.get("total_samples"), "total_samples", 0)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row per window."""
+        import pandas as pd
+
+        rows = [asdict(window) for window in self.windows]
+        frame = pd.DataFrame(rows, columns=["batches", "samples", "seconds", "waited"])
+        return frame.assign(samples_per_second=frame["samples"] / frame["seconds"])
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each window's rate over the time that was counted."""
+        from stepwatch import plots
+
+        frame, ax = self.to_frame(), ax or plots.new_axes(2.6)
+        ax.stairs(frame["samples_per_second"], [0, *frame["seconds"].cumsum()], baseline=None)
+        ax.set(xlabel="time counted (s)", ylabel="samples per second", ylim=(0, None))
+        return ax
+
+    def __repr__(self) -> str:
+        if (rate := self.samples_per_second) is None:
+            return f"No window has finished yet. The first {self._warmup} batches are warm-up."
+        waiting = (
+            f", {share:.0%} of the time waiting for data" if (share := self.waiting_share) else ""
+        )
+        batches = sum(window.batches for window in self.windows)
+        return f"{display.significant(rate)} samples/s over {batches:,} batches{waiting}"
+
+    def _now(self) -> float:
+        if self._synchronize:
+            self._synchronize()
+        else:
+            wait_for([self._device] if self._device else accelerators_in_use())
+        return time.perf_counter()
+
+    def _lap(self) -> None:
+        if self._start is not None:
+            now = self._now()
+            self._seconds, self._start = self._seconds + now - self._start, now
+
+    def _finish_window(self) -> None:
+        # Time with no batch in it, such as the shutdown of workers, joins the next window.
+        if self._batches:
+            self.windows.append(Window(self._batches, self._samples, self._seconds, self._waited))
+            self._batches = self._samples = 0
+            self._seconds = self._waited = 0.0

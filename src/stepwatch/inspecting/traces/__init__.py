@@ -1,0 +1,1 @@
+"""Reading what torch.profiler records. Nothing here imports torch, so the command starts fast."""

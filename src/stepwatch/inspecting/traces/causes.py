@@ -1,0 +1,137 @@
+"""What a device was doing at each moment of a trace, and if nothing, why."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepwatch.inspecting.traces.events import Event, Recording, Rows, link_of
+from stepwatch.inspecting.traces.spans import (
+    NONE,
+    Spans,
+    hull,
+    lengths,
+    stretches,
+    union,
+    within,
+    without,
+)
+
+COLLECTIVE = r"(?i)^(void )?(nccl|rccl|msccl)"
+TRANSFER = r"(?i)Memcpy ?(HtoD|DtoH)|Copy(HostToDevice|DeviceToHost)"
+WAIT = re.compile(r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)(Free|Memcpy(WithStream)?)$")
+ARITHMETIC = r"^(?!autograd::|torch::|c10d::)\w+::|Compiled|^triton_|^cpp_fused"
+# Nanoseconds. A host that starts and ends no operator for this long is not busy dispatching.
+SILENCE = 1_000_000
+# Work that is queued already starts within this time, unless something else holds the device.
+QUEUE_LATENCY = 100_000
+# On a CPU, the first part of each stretch inside an operator is dispatch, and not arithmetic.
+DISPATCH_RANGE, DISPATCH_MEDIANS = (10_000, 30_000), 5
+
+
+@dataclass(frozen=True)
+class Host:
+    """`working` is inside an operator or a call to the GPU, and `waits` blocked by the GPU."""
+
+    steps: Spans
+    loader: Spans
+    waits: Spans
+    working: Spans
+    silent: Spans
+    launched: dict[int | None, int]  # when each launch call returned
+
+
+def host_of(recording: Recording) -> Host:
+    operators, calls = recording.operators, recording.calls
+    labels = operators.named(r"^(ProfilerStep|Optimizer\.step#|enumerate\(Data)")
+    steps, loader = labels.named("^ProfilerStep"), labels.named("^enumerate")
+    # A prefetching thread waits for its loader all the time, and holds nobody up.
+    if training := {_thread(event) for event in (steps + labels.named("^Optimizer")).events}:
+        loader = loader.where(lambda event: _thread(event) in training)
+
+    links = [link_of(event) for event in calls.events]
+    work = {link_of(event) for event in (recording.kernels + recording.copies).events}
+    launching = {
+        _thread(call) for call, link in zip(calls.events, links, strict=True) if link in work
+    }
+    # A copy to or from pageable memory blocks the host, whatever the call's name.
+    blocking = {link_of(event) for event in recording.copies.named("Pageable").events} - {None}
+    waits = calls.named(WAIT.pattern) + calls.where(lambda event: link_of(event) in blocking)
+    quiet = stretches(operators.spans, calls.spans)
+    launched = dict(zip(links, calls.spans[:, 1].tolist(), strict=True))
+    launched.pop(None, None)
+    return Host(
+        steps=steps.spans[np.argsort(steps.spans[:, 0])],
+        loader=union(loader.spans),
+        waits=union(waits.where(lambda event: _thread(event) in launching).spans),
+        working=union(operators.named("::").spans, calls.spans),
+        silent=union(quiet[lengths(quiet) > SILENCE]),
+        launched=launched,
+    )
+
+
+def busy_by_kind(kernels: Rows, copies: Rows) -> dict[str, Spans]:
+    """Communication and transfers count only where no other work runs beside them."""
+    collectives, transfers = kernels.named(COLLECTIVE), copies.named(TRANSFER)
+    moving = {id(event) for event in (collectives + transfers).events}
+    compute = union((kernels + copies).where(lambda event: id(event) not in moving).spans)
+    communication = without(union(collectives.spans), compute)
+    transfer = without(union(transfers.spans), compute, communication)
+    return {"compute": compute, "communication": communication, "transfer": transfer}
+
+
+def idle_by_cause(work: Rows, host: Host, window: Spans) -> dict[str, Spans]:
+    busy = union(work.spans)
+    gaps = without(window, busy)
+    # When the work that ends each gap was launched. Before that, the device had nothing to run.
+    order = np.argsort(work.spans[:, 0], kind="stable")
+    launches = [host.launched.get(link_of(work.events[row]), -1) for row in order.tolist()]
+    following = np.searchsorted(work.spans[order, 0], gaps[:, 1])
+    launch = np.array([*launches, window.max() if host.launched else -1])[following]
+    known, turn = launch >= 0, np.clip(launch, gaps[:, 0], gaps[:, 1])
+    starved = union(np.stack([gaps[:, 0], turn], axis=1)[known])
+    queued = np.stack([turn, gaps[:, 1]], axis=1)
+
+    data = within(union(starved, gaps[~known]), host.loader)
+    lead = _lost_lead(without(starved, host.waits), within(host.waits, busy))
+    # A host that waits long for an idle device is waiting for something that was not recorded.
+    waking = within(gaps, host.waits)
+    sync = without(union(lead, waking[lengths(waking) <= SILENCE]), data)
+    latency = queued[known & (lengths(queued) <= QUEUE_LATENCY)]
+    overhead = without(union(without(starved, host.silent), latency), data, sync)
+    other = without(gaps, data, sync, overhead)
+    return {"data": data, "sync": sync, "overhead": overhead, "other": other}
+
+
+def cpu_time_by_cause(operators: Rows, host: Host) -> dict[str, Spans]:
+    """For a run with no GPU, where the host does the arithmetic itself."""
+    arithmetic = operators.named(ARITHMETIC)
+    window = hull(host.steps) if len(host.steps) else hull(arithmetic.spans, host.loader)
+    pieces = stretches(arithmetic.spans)
+    typical = np.median(lengths(pieces)) if len(pieces) else 0
+    dispatch = int(np.clip(DISPATCH_MEDIANS * typical, *DISPATCH_RANGE))
+    data = within(host.loader, window)
+    rest = without(window, data)
+    compute = within(within(union(pieces + np.array([dispatch, 0])), union(arithmetic.spans)), rest)
+    communication = without(within(union(operators.named("^gloo:").spans), rest), compute)
+    rest = without(rest, compute, communication)
+    other = without(within(rest, host.silent), arithmetic.spans)
+    overhead = without(rest, other)
+    found = {"compute": compute, "communication": communication, "data": data}
+    return found | {"overhead": overhead, "other": other}
+
+
+def _lost_lead(starved: Spans, waited: Spans) -> Spans:
+    """The idle time that the host would have filled, had it run ahead instead of waiting."""
+    earned = np.concatenate([[0], lengths(waited).cumsum()])
+    credit = earned[np.searchsorted(waited[:, 1], starved[:, 0], side="right")]
+    found, spent = [], 0
+    for (start, end), lead in zip(starved.tolist(), credit.tolist(), strict=True):
+        if (taken := min(end - start, lead - spent)) > 0:
+            found.append((start, start + taken))
+            spent += taken
+    return np.array(found) if found else NONE
+
+
+def _thread(event: Event) -> tuple[str, str]:
+    return str(event.pid), str(event.tid)

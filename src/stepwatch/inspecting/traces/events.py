@@ -1,0 +1,217 @@
+"""The events of a trace file or of a profiler, sorted into kinds."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.inspecting.traces import files
+from stepwatch.inspecting.traces.repair import repaired
+from stepwatch.inspecting.traces.spans import Spans
+
+# Each category, in its spellings since 2020. Annotations and waits that are drawn on a GPU's
+# track are left out on purpose: they span its idle time.
+KINDS = {
+    "kernel": "kernels",
+    **dict.fromkeys(["gpu_memcpy", "memcpy", "gpu_memset", "memset"], "copies"),
+    **dict.fromkeys(["cuda_runtime", "cuda_driver", "runtime"], "calls"),
+    **dict.fromkeys(["cpu_op", "operator", "user_annotation", "cpu_function"], "operators"),
+    "cuda_profiler_range": "counters",
+}
+LATEST_MICROSECONDS = 10**15  # from the first event; any more would overflow in nanoseconds
+
+
+class Arguments(msgspec.Struct, gc=False):
+    correlation: Any = None
+    device: Any = None
+
+
+class Event(msgspec.Struct, gc=False):
+    """Only these fields are decoded, which is where the speed comes from."""
+
+    ph: str | None = None
+    cat: str | None = None
+    name: str | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: float | None = None
+    dur: float | None = None
+    args: Arguments | None = None
+
+
+class Document(msgspec.Struct):
+    traceEvents: list[Event] | None = None
+    deviceProperties: Any = None
+
+
+DECODER = msgspec.json.Decoder(Document | list[Event], strict=False)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Events of one kind, and their times."""
+
+    events: Sequence[Event]
+    spans: Spans
+
+    def __len__(self) -> int:
+        return len(self.events)
+
+    def __add__(self, other: "Rows") -> "Rows":
+        return Rows([*self.events, *other.events], np.concatenate([self.spans, other.spans]))
+
+    def named(self, pattern: str) -> "Rows":
+        search, names = re.compile(pattern).search, [event.name for event in self.events]
+        if not (matching := {name for name in set(names) if name and search(name)}):
+            return Rows([], self.spans[:0])
+        return self._taken([row for row, name in enumerate(names) if name in matching])
+
+    def where(self, test: Callable[[Event], bool]) -> "Rows":
+        return self._taken([row for row, event in enumerate(self.events) if test(event)])
+
+    def _taken(self, rows: list[int]) -> "Rows":
+        return Rows([self.events[row] for row in rows], self.spans[rows])
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`calls` are the host's calls to CUDA or HIP, and `operators` include labelled ranges."""
+
+    kernels: Rows
+    copies: Rows
+    calls: Rows
+    operators: Rows
+    counters: Rows
+    gpus: dict[str, str]
+    notices: list[str]
+
+
+def link_of(event: Event) -> int | None:
+    """The number that a launch shares with the work that it launched."""
+    link = event.args.correlation if event.args else None
+    return link if isinstance(link, int) else None
+
+
+def device_of(event: Event) -> str:
+    return str(event.pid if event.args is None or event.args.device is None else event.args.device)
+
+
+def from_file(path: Path, max_bytes: int) -> Recording:
+    content, notices = files.content_of(path, max_bytes), []
+    try:
+        document = _decoded(content, path)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        text = repaired(content)
+        try:
+            document = _decoded(text, path)
+        except msgspec.DecodeError as error:
+            raise _explained(error, text, path) from None
+        notices = ["The file was not valid JSON. Its broken values were mended; no time changed."]
+    del content
+    if isinstance(document, list):
+        document = Document(document)
+    if document.traceEvents is None:
+        raise files.TraceError(f"{path} is JSON, but has no traceEvents. {files.EXPORT}")
+    listed = document.deviceProperties if isinstance(document.deviceProperties, list) else []
+    gpus = {str(gpu.get("id")): str(gpu.get("name", "")) for gpu in listed if isinstance(gpu, dict)}
+    return _sorted(document.traceEvents, gpus, notices, str(path))
+
+
+def from_profiler(profiler: Any) -> Recording:
+    """Read from memory, since a profile can be exported only once and that is left to the user."""
+    import torch
+
+    results = getattr(getattr(profiler, "profiler", profiler), "kineto_results", None)
+    if results is None:
+        raise files.TraceError(
+            "This profiler has no finished recording. Read it after its `with` block. With a "
+            "schedule, call step() often enough to reach the active steps."
+        )
+    events, origin = [], results.trace_start_ns()
+    for each in results.events():
+        on_gpu = each.device_type() != torch.autograd.DeviceType.CPU
+        if category := _category_of(each, on_gpu):
+            start, length = (each.start_ns() - origin) / 1000, each.duration_ns() / 1000
+            where = each.device_index(), each.device_resource_id()
+            link = Arguments(each.correlation_id())
+            events.append(Event("X", category, each.name(), *where, start, length, link))
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    gpus = {str(index): torch.cuda.get_device_name(index) for index in range(count)}
+    return _sorted(events, gpus, [], "This profiler")
+
+
+def _category_of(event: Any, on_gpu: bool) -> str | None:
+    name = event.name()
+    if on_gpu:
+        if event.is_user_annotation() or re.fullmatch(r"\w+ (Sync|Wait Event)", name):
+            return None
+        return "gpu_memcpy" if name.startswith(("Memcpy", "Memset")) else "kernel"
+    if event.is_user_annotation():
+        return "user_annotation"
+    if re.fullmatch(r"(cuda|cu|hip)[A-Z]\w+", name):
+        return "cuda_runtime"
+    is_python = re.match(r"<|nn\.Module: |.*\(\d+\): ", name)
+    return None if is_python or event.duration_ns() <= 0 else "cpu_op"
+
+
+def _decoded(text: bytearray | str, path: Path) -> Document | list[Event]:
+    try:
+        document: Document | list[Event] = DECODER.decode(text)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise files.TraceError(
+            f"{path} is JSON, but not a Chrome trace ({error}). {files.EXPORT}"
+        ) from None
+    return document
+
+
+def _explained(error: Exception, text: str, path: Path) -> files.TraceError:
+    if not (position := re.search(r"\(byte (\d+)\)", str(error))):
+        return files.truncated(path)
+    line = text.encode().count(b"\n", 0, int(position[1])) + 1
+    return files.TraceError(
+        f"{path} is damaged near line {line:,}: {error}. Export it again, without with_stack if a "
+        "name is to blame."
+    )
+
+
+def _sorted(
+    events: Iterable[Event], gpus: dict[str, str], notices: list[str], source: str
+) -> Recording:
+    by_category = defaultdict(list)
+    for event in events:
+        if event.ph == "X":
+            by_category[event.cat].append(event)
+    kinds: dict[str, list[Event]] = {kind: [] for kind in KINDS.values()}
+    for category, members in by_category.items():
+        if category is None:  # The legacy profiler wrote none, and named its one process.
+            kinds["operators"] += [each for each in members if each.pid == "CPU functions"]
+        elif category.lower() in KINDS:
+            kinds[KINDS[category.lower()]] += members
+    if not any(kinds.values()):
+        raise files.TraceError(
+            f"{source} holds no PyTorch operator or GPU kernel. If it is from torch.profiler, run "
+            "the model inside the `with` block, and during a schedule's active steps."
+        )
+    times = {kind: _times_of(members) for kind, members in kinds.items()}
+    starts = np.concatenate([each[0] for each in times.values()])
+    origin = np.floor(starts[np.isfinite(starts)].min(initial=np.inf))
+    rows = {}
+    for kind, (start, length) in times.items():
+        start = start - origin
+        if not (sound := (length >= 0) & (start + length < LATEST_MICROSECONDS)).all():
+            notices.append(f"{(~sound).sum():,} {kind} have no usable time, and were left out.")
+            kinds[kind] = [event for event, keep in zip(kinds[kind], sound, strict=True) if keep]
+        pairs = np.rint(1000 * np.stack([start[sound], length[sound]], axis=1)).astype(np.int64)
+        rows[kind] = Rows(kinds[kind], pairs.cumsum(axis=1))
+    return Recording(**rows, gpus=gpus, notices=notices)
+
+
+def _times_of(events: list[Event]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    starts, lengths = [each.ts for each in events], [each.dur for each in events]
+    return np.array(starts, dtype=float), np.array(lengths, dtype=float)

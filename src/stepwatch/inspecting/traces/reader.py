@@ -1,0 +1,172 @@
+"""`read_trace`: from a recording to totals and a verdict."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stepwatch.inspecting.traces import causes, events
+from stepwatch.inspecting.traces.files import MAX_BYTES
+from stepwatch.inspecting.traces.result import DeviceTime, Kernel, Lanes, Trace
+from stepwatch.inspecting.traces.spans import Spans, hull, lengths, total, union, within, without
+from stepwatch.inspecting.verdict import Bottleneck, bottleneck_of, in_words
+
+TOP = 10
+FEWEST_GAPS = 8  # to call idle time a pattern
+WHY_UNCLEAR = (
+    "Unexplained time is a long operator on the host, code with no operator in it (such as a "
+    "loader of your own), or a wait for work that was not recorded. Look at it with plot()."
+)
+
+
+def read_trace(path: Any, *, max_bytes: int = MAX_BYTES) -> Trace:
+    """Say where the time went in a ``torch.profiler`` recording, and what limits the run.
+
+    Args:
+        path: A Chrome trace, gzipped or not, or a profiler that has stopped. The profiler can
+            still be exported afterwards.
+        max_bytes: Refuse a file that unpacks to more than this; 4 GiB by default.
+
+    Raises:
+        ValueError: The file is empty, truncated, too large or no trace. The message says which.
+    """
+    if isinstance(max_bytes, bool) or not isinstance(max_bytes, int | float) or not max_bytes > 0:
+        raise ValueError(f"max_bytes must be a positive number of bytes, not {max_bytes!r}.")
+    if isinstance(path, str | os.PathLike):
+        return summary_of(events.from_file(Path(path).expanduser(), max_bytes))
+    if not hasattr(path, "export_chrome_trace"):
+        raise TypeError(
+            f"read_trace takes a file's path or a torch.profiler.profile, not a "
+            f"{type(path).__name__}."
+        )
+    return summary_of(events.from_profiler(path))
+
+
+def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
+    """`on_cpu` says that the run is known to have used no GPU, though the machine may have one."""
+    host, work = causes.host_of(recording), recording.kernels + recording.copies
+    span, notices = hull(work.spans), list(recording.notices)
+    devices: dict[str, DeviceTime] = {}
+    if len(work):
+        # A step's wait for its batch comes before its first kernel, and counts for the verdict.
+        window = hull(span, host.steps, host.loader)
+        times = {}
+        for id in sorted({events.device_of(event) for event in work.events}):
+            name = _printable(
+                f"GPU {id} ({gpu})" if (gpu := recording.gpus.get(id)) else f"GPU {id}"
+            )
+            devices[name], times[name] = _device_time(recording, id, host, span, window)
+        subject = max(devices, key=lambda name: devices[name].busy_seconds)
+        lanes = Lanes(host, times)
+    else:
+        subject = "CPU"
+        lanes = Lanes(host, {subject: causes.cpu_time_by_cause(recording.operators, host)})
+
+    amounts = Counter({cause: total(each) for cause, each in lanes.times[subject].items()})
+    amounts["data"] += amounts.pop("transfer", 0)
+    shares = {cause: length / (amounts.total() or 1) for cause, length in amounts.items()}
+    bottleneck: Bottleneck = bottleneck_of(shares)
+    evidence = f"The time of {'the ' * (not devices)}{subject}: {in_words(shares) or 'none'}."
+    if doubt := _doubt(recording, bottleneck, lanes.times[subject], on_cpu):
+        bottleneck, evidence = "unclear", doubt
+        if not devices:
+            shares, lanes = {}, Lanes(host, {})
+    elif bottleneck == "unclear":
+        evidence += f" {WHY_UNCLEAR if shares['other'] > 0.2 else 'No one cause stands out.'}"
+    if early := sum(events.link_of(event) not in host.launched for event in work.events):
+        notices.append(f"{early:,} of {len(work):,} kernels and copies have no launch on record.")
+    return Trace(
+        bottleneck=bottleneck,
+        evidence=evidence,
+        shares=shares,
+        kernel_count=len(recording.kernels),
+        step_count=len(host.steps),
+        span_seconds=_seconds(span) if devices else None,
+        busy_seconds=_seconds(union(work.spans)),
+        loader_seconds=_seconds(host.loader),
+        sync_seconds=_seconds(host.waits),
+        devices=devices,
+        top_kernels=_top(recording.kernels if devices else _outermost(recording.operators)),
+        notices=tuple(notices),
+        _lanes=lanes,
+        _seconds=amounts.total() / 1e9,
+    )
+
+
+def _device_time(
+    recording: events.Recording, id: str, host: causes.Host, span: Spans, window: Spans
+) -> tuple[DeviceTime, dict[str, Spans]]:
+    kernels, copies = (
+        rows.where(lambda event: events.device_of(event) == id)
+        for rows in (recording.kernels, recording.copies)
+    )
+    busy = causes.busy_by_kind(kernels, copies)
+    idle = causes.idle_by_cause(kernels + copies, host, window)
+    running = union(*busy.values())
+    found = DeviceTime(
+        busy_seconds=_seconds(running),
+        idle_seconds=_seconds(without(union(span), running)),
+        idle={cause: _seconds(within(each, union(span))) for cause, each in idle.items()},
+        communication_seconds=_seconds(union(kernels.named(causes.COLLECTIVE).spans)),
+        exposed_communication_seconds=_seconds(busy["communication"]),
+        exposed_transfer_seconds=_seconds(busy["transfer"]),
+    )
+    return found, busy | idle
+
+
+def _doubt(
+    recording: events.Recording, bottleneck: str, times: dict[str, Spans], on_cpu: bool
+) -> str | None:
+    """Why the shares cannot be trusted, if they cannot."""
+    work = len(recording.kernels) + len(recording.copies)
+    if work:
+        if bottleneck in ("overhead", "sync") and work < FEWEST_GAPS:
+            return f"{work} kernels and copies are too few to show a pattern. Profile whole steps."
+    elif len(recording.counters):
+        return (
+            "The profiler read hardware counters, and in that mode records no kernel's time. "
+            "Profile again without experimental_config."
+        )
+    elif len(recording.calls.named("Launch")):
+        return (
+            "The host launched GPU work, but none was recorded. The profiler may not have been "
+            "able to load CUPTI, or another profiler held it."
+        )
+    elif recording.gpus and not on_cpu and not len(recording.calls) and bottleneck != "data":
+        return (
+            "The machine has a GPU, and only the CPU was recorded. Add ProfilerActivity.CUDA to "
+            "the activities, even if the model is on the CPU."
+        )
+    elif not any(map(len, times.values())):
+        return "The trace holds no operator that does arithmetic. Profile whole steps."
+    return None
+
+
+def _outermost(operators: events.Rows) -> events.Rows:
+    rows = operators.named(r"^aten::")
+    order = np.lexsort((-rows.spans[:, 1], rows.spans[:, 0]))
+    reach = np.maximum.accumulate(np.concatenate([[-1], rows.spans[order, 1]]))[:-1]
+    outer = order[rows.spans[order, 1] > reach]
+    return events.Rows([rows.events[row] for row in outer], rows.spans[outer])
+
+
+def _top(rows: events.Rows) -> tuple[Kernel, ...]:
+    names = [event.name or "" for event in rows.events]
+    times: Counter[str] = Counter()
+    for name, length in zip(names, lengths(rows.spans).tolist(), strict=True):
+        times[name] += length
+    counts = Counter(names)
+    return tuple(
+        Kernel(_printable(name), counts[name], time / 1e9) for name, time in times.most_common(TOP)
+    )
+
+
+def _printable(name: str) -> str:
+    """Spelling out control characters also restores a path like C:\\temp, which parses as a tab."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
+
+
+def _seconds(spans: Spans) -> float:
+    return total(spans) / 1e9

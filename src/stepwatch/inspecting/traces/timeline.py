@@ -1,0 +1,87 @@
+"""Drawing a trace: a row for the host, and for each device a row of work and a row of gaps."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.patches import Patch
+
+from stepwatch import plots
+from stepwatch.inspecting.traces.result import Lanes
+from stepwatch.inspecting.traces.spans import Spans, hull, lengths, within, without
+from stepwatch.inspecting.verdict import WORDS
+from stepwatch.measuring.display import time_unit
+
+COLUMNS = 1600
+LOOKS = {
+    "working": ("in an operator", "#374151"),
+    "waits": ("host waits for the GPU", "#f0e442"),
+    "transfer": ("transfer", plots.SKY),
+    **{cause: (WORDS[cause], colour) for cause, colour in plots.CAUSE_COLOURS.items()},
+}
+BUSY = ("compute", "communication", "transfer")
+
+
+def draw(lanes: Lanes, ax: Axes | None, step: int | None) -> Axes:
+    host, rows = lanes.host, _rows_of(lanes)
+    window = hull(*(spans for row in rows.values() for spans in row.values()))
+    if step is not None:
+        if not -len(host.steps) <= step < len(host.steps):
+            raise ValueError(
+                f"There is no step {step}: the trace has {len(host.steps)}, counted from 0. The "
+                "profiler marks steps only under a schedule. Leave step out to draw everything."
+            )
+        window = host.steps[[step]]
+    start, end = window[0] if len(window) else (0, 1)
+    end = max(end, start + 1)
+    size, unit = time_unit((end - start) / 1e9)
+    width = (end - start) / 1e9 / size
+    with_legend, ax = ax is None, ax or plots.new_axes(1.2 + 0.35 * len(rows))
+
+    # As an image, since a million intervals are too many to draw, and most are under a pixel wide.
+    edges = np.linspace(start, end, COLUMNS + 1)
+    for place, row in enumerate(rows.values()):
+        pixels = np.ones((COLUMNS, 3))
+        for cause, spans in row.items():
+            pixels -= _cover(spans, edges)[:, None] * (1 - np.array(to_rgb(LOOKS[cause][1])))
+        box = (0, width, place + 0.4, place - 0.4)
+        ax.imshow(pixels.clip(0, 1)[None], extent=box, aspect="auto")
+    if step is None and len(host.steps) <= 50:
+        starts = (host.steps[1:, 0] - start) / 1e9 / size
+        ax.vlines(starts, -0.5, len(rows) - 0.5, color="black", linestyle=":", linewidth=1)
+    for cause, (label, colour) in LOOKS.items():
+        if any(len(within(row[cause], window)) for row in rows.values() if cause in row):
+            ax.fill([], [], color=colour, label=label)
+    ax.set_yticks(range(len(rows)), list(rows), parse_math=False)
+    ax.set(xlim=(0, width), ylim=(len(rows) - 0.5, -0.5), xlabel=f"time ({unit})")
+    if with_legend and (labelled := ax.get_legend_handles_labels())[0]:
+        handles = [Patch(color=each.get_facecolor()) for each in labelled[0]]  # type: ignore[attr-defined]
+        ax.figure.legend(
+            handles, labelled[1], loc="outside lower center", ncols=4, frameon=False, fontsize=8.5
+        )
+    return ax
+
+
+def _rows_of(lanes: Lanes) -> dict[str, dict[str, Spans]]:
+    host, rows = lanes.host, {}
+    if "CPU" not in lanes.times:
+        rows["host"] = {
+            "working": without(host.working, host.waits, host.loader),
+            "waits": without(host.waits, host.loader),
+            "data": host.loader,
+        }
+    for name, times in lanes.times.items():
+        short = name.split(" (")[0] if len(lanes.times) > 1 else name[:3]
+        rows[f"{short} busy"] = {cause: times[cause] for cause in times if cause in BUSY}
+        rows["gaps" if len(lanes.times) == 1 else f"{short} gaps"] = {
+            cause: times[cause] for cause in times if cause not in BUSY
+        }
+    return rows
+
+
+def _cover(spans: Spans, edges: np.ndarray) -> np.ndarray:
+    """The share of each column that the intervals cover."""
+    if not len(spans):
+        return np.zeros(len(edges) - 1)
+    ends = lengths(spans).cumsum()
+    covered = np.interp(edges, spans.ravel(), np.stack([ends - lengths(spans), ends], 1).ravel())
+    return np.asarray(np.diff(covered) / np.diff(edges))

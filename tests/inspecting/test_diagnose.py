@@ -1,0 +1,180 @@
+import itertools
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import stepwatch as sw
+from stepwatch.inspecting.diagnosis import experiments
+from stepwatch.inspecting.diagnosis.experiments import Evidence
+from stepwatch.inspecting.diagnosis.findings import findings_of, shares_of
+from stepwatch.inspecting.loaders import feed
+from stepwatch.inspecting.verdict import bottleneck_of
+from tests.inspecting import made_traces as made
+
+
+@pytest.fixture
+def clock(fake, monkeypatch):
+    for module in (experiments, feed):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=fake.clock))
+    return fake
+
+
+class Loader:
+    def __init__(self, clock, seconds, batches=1000):
+        self.clock, self.seconds, self.batches = clock, seconds, batches
+
+    def __iter__(self):
+        for _ in range(self.batches):
+            self.clock.spend(self.seconds)
+            yield {"x": [torch.ones(4, 2)], "y": torch.ones(4)}
+
+
+def stepper(clock, seconds):
+    def step(batch):
+        assert batch.pop("y").add_(1).sum() == 8, "a batch came twice"
+        clock.spend(seconds * (3 if torch.is_anomaly_enabled() else 1))
+
+    return step
+
+
+@pytest.mark.parametrize("batches", [1, 3, 1000])
+def test_a_slow_loader_is_found_with_its_ceiling(clock, batches):
+    found = sw.diagnose(stepper(clock, 0.02), Loader(clock, 0.06, batches))
+    times = found.loader_seconds, found.step_seconds, found.loop_seconds, found.samples_per_second
+    assert times == pytest.approx((0.06, 0.02, 0.08, 50))
+    first = found.findings[0]
+    assert (found.bottleneck, first.kind, first.chapter) == ("data", "data", "Data loading")
+    assert first.max_speedup == pytest.approx(4)
+    assert f"{found.steps} real training steps" in repr(found)
+    assert "at most 4.0× to gain" in found._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("load", "step"), [(0.01, 0.01), (0.9, 0.01), (0.01, 0.9), (2, 2), (0.01, 3)]
+)
+def test_the_budget_is_kept(clock, load, step):
+    sw.diagnose(stepper(clock, step), Loader(clock, load), seconds=10)
+    assert 5 < clock.now <= 10 + load + step
+
+
+def test_with_no_time_for_a_profile_it_says_so_and_does_not_guess(clock):
+    found = sw.diagnose(stepper(clock, 5), Loader(clock, 0.01), seconds=1)
+    assert (found.bottleneck, found.steps) == ("unclear", 2)
+    assert "seconds=" in found.notices[0]
+
+
+@pytest.mark.parametrize(("batches", "bottleneck"), [(1, "unclear"), (3, "data"), (30, "data")])
+def test_an_iterator_is_used_as_far_as_it_goes(clock, batches, bottleneck):
+    found = sw.diagnose(stepper(clock, 0.02), iter(Loader(clock, 0.06, batches)))
+    assert found.bottleneck == bottleneck
+    assert (
+        (found.loop_seconds is None)
+        == (batches < 30)
+        == any("together" in n for n in found.notices)
+    )
+
+
+def test_anomaly_mode_is_priced_and_left_on(clock):
+    with torch.autograd.set_detect_anomaly(True, check_nan=False):
+        found = sw.diagnose(stepper(clock, 0.02), Loader(clock, 1e-3))
+        assert torch.is_anomaly_enabled()
+        assert not torch.is_anomaly_check_nan_enabled()
+    assert (found.bottleneck, found.findings[0].kind) == ("overhead", "switch")
+    assert found.findings[0].max_speedup == pytest.approx(61 / 21)
+
+
+def test_someone_elses_profiler_is_reported_and_left_running(clock):
+    with torch.profiler.profile(acc_events=True):
+        found = sw.diagnose(stepper(clock, 0.5), Loader(clock, 0.1))
+        assert sw.active_switches().profiler
+    assert found.trace is None
+    assert "switch" in found.to_frame()["kind"].tolist()
+
+
+def evidence(tmp_path, step, seconds, **more):
+    (tmp_path / "t.json").write_text(made.Run().steps(step).text())
+    trace = sw.read_trace(tmp_path / "t.json")
+    loop = {"both": seconds, "waited": 0, "loader": 0} | more
+    return Evidence(
+        sw.active_switches(), True, step=seconds, trace=trace, profiled=trace._seconds / 4, **loop
+    )
+
+
+def half_busy(run):
+    made.launches(run, 50, 10, cost=20)
+
+
+@pytest.mark.parametrize(
+    ("step", "seconds", "loop", "expected"),
+    [
+        (made.compute, 0.01, {}, "compute"),
+        (made.overhead, 0.0005, {}, "overhead"),
+        (made.sync, 0.0024, {}, "sync"),
+        (made.communication, 0.004, {}, "communication"),
+        (made.unclear, 0.05, {}, "overhead"),  # Here it cannot be a loader.
+        (half_busy, 0.00052, {}, "compute"),  # The gaps were the profiler's own.
+        (made.compute, 0.01, {"waited": 0.009, "loader": 0.009}, "compute"),  # hidden by the queue
+        (made.compute, 0.01, {"both": 0.03, "waited": 0.029}, "data"),
+        (made.compute, 0.01, {"both": 0.03}, "unclear"),  # The machine changed its speed.
+        (made.compute, 0.01, {"both": 0.03, "loader": 0.02, "workers": 2}, "data"),
+    ],
+)
+def test_a_gpus_evidence_is_judged(tmp_path, step, seconds, loop, expected):
+    found = evidence(tmp_path, step, seconds, **loop)
+    shares = shares_of(found)
+    assert bottleneck_of(shares) == expected
+    assert sum(shares.values()) == pytest.approx(1)
+    assert expected in ["unclear", *(each.kind for each in findings_of(found, shares, None))]
+
+
+def test_slow_workers_start_is_a_finding_of_its_own(tmp_path):
+    found = evidence(tmp_path, made.compute, 0.01, workers=2, startup=1.0)
+    loader = DataLoader(range(100), num_workers=1)
+    gains = {each.kind: each.max_speedup for each in findings_of(found, shares_of(found), loader)}
+    assert gains["start-up"] == pytest.approx(2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_real_loop_is_profiled_and_its_sync_is_named(device, workers, monkeypatch):
+    # One tick at each reading, so that a slow machine cannot run out of budget.
+    ticks = itertools.count(step=0.01)
+    monkeypatch.setattr(experiments, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    model = torch.nn.Linear(4, 1, device=device)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(batch):
+        loss = model(batch[0].to(device, non_blocking=True)).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    data = TensorDataset(torch.ones(4000, 4))
+    loader = DataLoader(data, 8, True, num_workers=workers, pin_memory=device.type == "cuda")
+    before = torch.get_rng_state(), psutil.Process().children()
+    found = sw.diagnose(step, loader, device=device, seconds=2)
+    assert torch.equal(before[0], torch.get_rng_state())
+    assert before[1] == psutil.Process().children()
+    assert (found.trace.kernel_count > 0) == (device.type == "cuda")
+    assert [each.code for each in found.syncs] == ["return loss.item()"]
+    assert optimizer.state[model.weight]["step"] == found.steps
+    assert sum(found.shares.values()) == pytest.approx(1)
+    assert found.plot().get_xlabel().startswith("time per batch")
+
+
+@pytest.mark.parametrize(
+    ("step", "loader", "words"),
+    [
+        (print, [], "loader is empty"),
+        (print, iter([]), "loader is empty"),
+        (print, TensorDataset(torch.ones(2)), "Pass a DataLoader"),
+        (print, {"x": torch.ones(2)}, r"\[batch\]"),
+        (lambda x, y: None, [1], "one batch"),
+        (torch.nn.ReLU(), [1], "must be a function"),
+    ],
+)
+def test_bad_requests_are_explained(step, loader, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        sw.diagnose(step, loader)
