@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from numpy.typing import ArrayLike
 
-from stepwatch.measuring.display import time_unit
+from stepwatch.measuring.display import significant, time_unit
 from stepwatch.measuring.statistics import Estimate, median_of, verdict_of
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
@@ -113,6 +113,18 @@ def estimates(
     ends = scale * np.array([estimate.interval for estimate in found])
     ax.plot(list(series), middle, "o-", color=colour, markersize=4, label=label)
     ax.vlines(list(series), ends[:, 0], ends[:, 1], color=colour)
+
+
+def bars(ax: Axes, samples: Mapping[str, ArrayLike]) -> None:
+    """A labelled bar for each median, from the top down, with its interval where it has one."""
+    for name, values in samples.items():
+        found = median_of(values)
+        low, high = found.interval if math.isfinite(found.interval[1]) else (found.value,) * 2
+        ax.barh(name, found.value, 0.7, color=SKY)
+        ax.plot([low, high], [name, name], color="black", linewidth=1)
+        ax.text(high, ax.yaxis.convert_units(name), f"  {significant(found.value)}", va="center")
+    ax.yaxis.set_inverted(True)
+    ax.margins(x=0.15)
 
 
 def slowdowns(

@@ -86,6 +86,22 @@ def test_anomaly_mode_is_priced_and_left_on(clock):
     assert found.findings[0].max_speedup == pytest.approx(61 / 21)
 
 
+@pytest.mark.parametrize("leaves_it_on", [False, True])
+def test_a_step_that_turns_anomaly_mode_on_is_caught_and_not_called_compute(clock, leaves_it_on):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+
+    def step(batch):
+        with torch.autograd.set_detect_anomaly(True):
+            model(batch["x"][0]).sum().backward()
+        torch.set_anomaly_enabled(leaves_it_on)
+        clock.spend(0.2)
+
+    found = sw.diagnose(step, Loader(clock, 1e-3))
+    assert "The step turns anomaly mode on" in found.findings[0].evidence
+    assert "compute" not in found.shares
+    assert not torch.is_anomaly_enabled()
+
+
 def test_someone_elses_profiler_is_reported_and_left_running(clock):
     with torch.profiler.profile(acc_events=True):
         found = sw.diagnose(stepper(clock, 0.5), Loader(clock, 0.1))

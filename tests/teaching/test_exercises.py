@@ -115,6 +115,38 @@ MISTAKES = {
             "Divide",
         ),
     ],
+    "busy-time": [
+        ("max(start, reach)", "start", "counts once"),
+        ("reach = max(reach, end)", "reach = end", "wholly inside"),
+        ("sorted(kernels)", "kernels", "in order"),
+    ],
+    "late-schedule": [
+        (", repeat=1", "", "repeat="),
+        ("first - 1", "first", "Warm-up steps count"),
+        ("wait=first - 1, warmup=1", "wait=first, warmup=0", "Warm it up"),
+    ],
+    "loop-time": [
+        ("min(workers, cores)", "workers", "beyond the cores"),
+        ("max(step, load / min(workers, cores))", "step + load / workers", "slower side"),
+        ("load + step", "load", "take turns"),
+    ],
+    "shard": [
+        ("files[info.id :: info.num_workers]", "files", "same file"),
+        ("info.id :: info.num_workers", "3 * info.id : 3 * info.id + 3", "remainder"),
+    ],
+    "worth-waiting": [(" / 3600", "", "in seconds"), (" - samples / fast", "", "Subtract")],
+    "largest-batch": [
+        ("torch.OutOfMemoryError", "RuntimeError", "A bug"),
+        ("size // 2", "size", "last size that worked"),
+    ],
+    "overall-gain": [
+        ("1 / (1 - share + share / speedup)", "share * speedup", "rest would remain"),
+        ("1 / (1 - share + share / speedup)", "1 - share + share / speedup", "whole loop"),
+    ],
+    "quiet-accuracy": [
+        (".sum() for", ".sum().item() * torch.ones(()) for", "wait"),
+        ("len(labels) for", "3 for", "last batch is short"),
+    ],
     "safe-replay": [
         ("fixed.copy_(batch)", "pass", "Copy the batch in"),
         (".clone()", "", "Clone it"),

@@ -6,7 +6,7 @@ book's recorder finds it.
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from html import escape
 from typing import Any
@@ -33,6 +33,7 @@ SCOPES: dict[str, tuple[str, Callable[[], bool]]] = {
     "cores": ("two CPU cores", lambda: usable_cores() >= 2 and torch.get_num_threads() >= 2),
     "cuda": ("a CUDA GPU", lambda: torch.cuda.is_available()),
     "triton": ("a CUDA GPU and Triton", lambda: torch.cuda.is_available() and _triton_works()),
+    "nvml": ("a GPU whose utilisation can be read", lambda: _utilisation_works()),
     "tensor-cores": ("a GPU with tensor cores", lambda: _gpu_has("fp16")),
     "tf32": ("a GPU with TF32", lambda: _gpu_has("tf32")),
     "half": ("a device with native half precision", lambda: _has_native_half()),
@@ -124,12 +125,14 @@ def timed(
     unit: str = "ratio",
     on: str = "any",
     stand_in: str | None = None,
+    also: Mapping[str, float] | None = None,
 ) -> None:
     """Show a claim that a measured quantity lies between `above` and `below`. It never raises.
 
     It holds if the whole interval lies there, and does not hold if none of it does. A `Variant`
     stands for its speed-up. Where the hardware `on` is absent, `evidence` (which may be a function)
-    is used only if `stand_in` names the model that it came from.
+    is used only if `stand_in` names the model that it came from. `also` holds other measurements
+    for the record to keep.
     """
     hardware, present = _scope(id, on)
     if above is None and below is None:
@@ -154,6 +157,7 @@ def timed(
             "interval": [low, high if math.isfinite(high) else None],  # JSON has no infinity
             "unit": unit,
             **bounds,
+            **({"also": dict(also)} if also else {}),
         },
     }
     if present:
@@ -189,6 +193,13 @@ def _has_native_half() -> bool:
     """In the format that autocast picks for the device."""
     on_cpu = support_of("bf16", torch.device("cpu")) == "native"
     return _gpu_has("fp16") if torch.cuda.is_available() else on_cpu
+
+
+def _utilisation_works() -> bool:
+    try:
+        return torch.cuda.is_available() and torch.cuda.utilization() >= 0
+    except Exception:  # NVML's own errors have no base class that we could import without it.
+        return False
 
 
 def _triton_works() -> bool:

@@ -31,6 +31,8 @@ BLOCK_SECONDS, BLOCK_BYTES, BLOCK_STEPS = 0.2, 2**28, 64
 PROFILE_SECONDS, PROFILE_STEPS = 0.3, 5
 # What a profiled step costs in plain ones, with the reading of its events.
 PROFILE_COST = 2
+# The operator with which anomaly mode looks at each gradient. Little else calls it.
+NAN_CHECK, FEWEST_CHECKS = "^aten::_is_any_true$", 3
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Evidence:
     waited: float | None = None
     step: float = math.nan
     without_anomaly: float | None = None
+    forces_anomaly: bool = False  # whether the step turns it on for itself
     trace: Trace | None = None
     profiled: float | None = None  # the whole time that the trace covers, per step
     syncs: Syncs | None = None
@@ -172,7 +175,10 @@ class Experiments:
                         self._train(batch)
                 self._wait()
         with contextlib.suppress(TraceError):
-            found.trace = summary_of(from_profiler(profiler), on_cpu=not found.on_gpu)
+            recording = from_profiler(profiler)
+            checks = len(recording.operators.named(NAN_CHECK)) > FEWEST_CHECKS * len(batches)
+            found.forces_anomaly = checks or torch.is_anomaly_enabled()
+            found.trace = summary_of(recording, on_cpu=not found.on_gpu)
             found.profiled = found.trace._seconds / len(batches)
 
     def _waiting(self, phase: str) -> Iterator[tuple[Any, float]]:

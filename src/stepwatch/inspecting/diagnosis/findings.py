@@ -68,7 +68,12 @@ def findings_of(found: Evidence, shares: dict[str, float], loader: Any) -> list[
         evidence, advice = _sync(found)
         gain = _gain(shares.get("sync", 0)) if found.on_gpu and found.trace else None
         findings.append(Finding("sync", evidence, gain, advice, CHAPTERS["sync"]))
-    return sorted(findings, key=lambda finding: -(finding.max_speedup or 0))
+    return sorted(findings, key=_worth, reverse=True)
+
+
+def _worth(finding: Finding) -> float:
+    """A switch that could not be priced goes first, since it distorts the rest."""
+    return finding.max_speedup or (math.inf if finding.kind == "switch" else 0)
 
 
 def _data_seconds(found: Evidence) -> tuple[float, float]:
@@ -108,6 +113,8 @@ def _parts_of_a_step(found: Evidence) -> dict[str, float]:
     sync, host = shares.get("sync", 0), shares["overhead"] + shares["other"]
     parts["sync"] = min(idle, sync * found.profiled)
     parts["overhead" if host else "compute"] += idle - parts["sync"]
+    if found.forces_anomaly and not found.on_gpu:
+        del parts["compute"]  # Its stack traces are taken inside operators, and look like work.
     return {cause: seconds / found.step for cause, seconds in parts.items()}
 
 
@@ -121,7 +128,13 @@ def _gain(share: float) -> float:
 
 
 def _switches(found: Evidence, shares: dict[str, float]) -> Iterator[Finding]:
+    if found.forces_anomaly:
+        evidence = "The step turns anomaly mode on, so its cost could not be measured."
+        advice = "Take detect_anomaly out of the step, and diagnose again."
+        yield Finding("switch", evidence, None, advice, CHAPTERS["switch"])
     for notice in switch_notices([found.switches]):
+        if notice.kind == "anomaly" and found.forces_anomaly:
+            continue
         evidence, gain = notice.message, None
         if notice.kind == "anomaly" and found.without_anomaly:
             on, off = map(format_seconds, (found.step, found.without_anomaly))

@@ -1,11 +1,11 @@
 """What a device was doing at each moment of a trace, and if nothing, why."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepwatch.inspecting.traces.events import Event, Recording, Rows, link_of
+from stepwatch.inspecting.traces.events import Recording
+from stepwatch.inspecting.traces.rows import Rows
 from stepwatch.inspecting.traces.spans import (
     NONE,
     Spans,
@@ -19,7 +19,7 @@ from stepwatch.inspecting.traces.spans import (
 
 COLLECTIVE = r"(?i)^(void )?(nccl|rccl|msccl)"
 TRANSFER = r"(?i)Memcpy ?(HtoD|DtoH)|Copy(HostToDevice|DeviceToHost)"
-WAIT = re.compile(r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)(Free|Memcpy(WithStream)?)$")
+WAIT = r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)(Free|Memcpy(WithStream)?)$"
 ARITHMETIC = r"^(?!autograd::|torch::|c10d::)\w+::|Compiled|^triton_|^cpp_fused"
 # Nanoseconds. A host that starts and ends no operator for this long is not busy dispatching.
 SILENCE = 1_000_000
@@ -31,14 +31,14 @@ DISPATCH_RANGE, DISPATCH_MEDIANS = (10_000, 30_000), 5
 
 @dataclass(frozen=True)
 class Host:
-    """`working` is inside an operator or a call to the GPU, and `waits` blocked by the GPU."""
+    """`working` holds each operator and call to the GPU, unmerged. `waits` is blocked by it."""
 
     steps: Spans
     loader: Spans
     waits: Spans
     working: Spans
     silent: Spans
-    launched: dict[int | None, int]  # when each launch call returned
+    launches: Rows  # in the order of their links
 
 
 def host_of(recording: Recording) -> Host:
@@ -46,37 +46,28 @@ def host_of(recording: Recording) -> Host:
     labels = operators.named(r"^(ProfilerStep|Optimizer\.step#|enumerate\(Data)")
     steps, loader = labels.named("^ProfilerStep"), labels.named("^enumerate")
     # A prefetching thread waits for its loader all the time, and holds nobody up.
-    if training := {_thread(event) for event in (steps + labels.named("^Optimizer")).events}:
-        loader = loader.where(lambda event: _thread(event) in training)
-
-    links = [link_of(event) for event in calls.events]
-    work = {link_of(event) for event in (recording.kernels + recording.copies).events}
-    launching = {
-        _thread(call) for call, link in zip(calls.events, links, strict=True) if link in work
-    }
+    if len(training := steps + labels.named("^Optimizer")):
+        loader = loader.beside(training)
+    launches = calls[calls.linked_to(recording.kernels + recording.copies)]
     # A copy to or from pageable memory blocks the host, whatever the call's name.
-    blocking = {link_of(event) for event in recording.copies.named("Pageable").events} - {None}
-    waits = calls.named(WAIT.pattern) + calls.where(lambda event: link_of(event) in blocking)
+    waits = calls[calls.match(WAIT) | calls.linked_to(recording.copies.named("Pageable"))]
     quiet = stretches(operators.spans, calls.spans)
-    launched = dict(zip(links, calls.spans[:, 1].tolist(), strict=True))
-    launched.pop(None, None)
     return Host(
         steps=steps.spans[np.argsort(steps.spans[:, 0])],
         loader=union(loader.spans),
-        waits=union(waits.where(lambda event: _thread(event) in launching).spans),
-        working=union(operators.named("::").spans, calls.spans),
+        waits=union(waits.beside(launches).spans),
+        working=np.concatenate([operators.spans[operators.match("::")], calls.spans]),
         silent=union(quiet[lengths(quiet) > SILENCE]),
-        launched=launched,
+        launches=launches[np.argsort(launches.links)],
     )
 
 
 def busy_by_kind(kernels: Rows, copies: Rows) -> dict[str, Spans]:
     """Communication and transfers count only where no other work runs beside them."""
-    collectives, transfers = kernels.named(COLLECTIVE), copies.named(TRANSFER)
-    moving = {id(event) for event in (collectives + transfers).events}
-    compute = union((kernels + copies).where(lambda event: id(event) not in moving).spans)
-    communication = without(union(collectives.spans), compute)
-    transfer = without(union(transfers.spans), compute, communication)
+    collective, moves = kernels.match(COLLECTIVE), copies.match(TRANSFER)
+    compute = union(kernels.spans[~collective], copies.spans[~moves])
+    communication = without(union(kernels.spans[collective]), compute)
+    transfer = without(union(copies.spans[moves]), compute, communication)
     return {"compute": compute, "communication": communication, "transfer": transfer}
 
 
@@ -84,10 +75,12 @@ def idle_by_cause(work: Rows, host: Host, window: Spans) -> dict[str, Spans]:
     busy = union(work.spans)
     gaps = without(window, busy)
     # When the work that ends each gap was launched. Before that, the device had nothing to run.
-    order = np.argsort(work.spans[:, 0], kind="stable")
-    launches = [host.launched.get(link_of(work.events[row]), -1) for row in order.tolist()]
-    following = np.searchsorted(work.spans[order, 0], gaps[:, 1])
-    launch = np.array([*launches, window.max() if host.launched else -1])[following]
+    work, calls = work[np.argsort(work.spans[:, 0], kind="stable")], host.launches
+    returned = np.append(calls.spans[:, 1], -1)[np.searchsorted(calls.links, work.links)]
+    launches = np.append(
+        np.where(work.linked_to(calls), returned, -1), window.max() if len(calls) else -1
+    )
+    launch = launches[np.searchsorted(work.spans[:, 0], gaps[:, 1])]
     known, turn = launch >= 0, np.clip(launch, gaps[:, 0], gaps[:, 1])
     starved = union(np.stack([gaps[:, 0], turn], axis=1)[known])
     queued = np.stack([turn, gaps[:, 1]], axis=1)
@@ -131,7 +124,3 @@ def _lost_lead(starved: Spans, waited: Spans) -> Spans:
             found.append((start, start + taken))
             spent += taken
     return np.array(found) if found else NONE
-
-
-def _thread(event: Event) -> tuple[str, str]:
-    return str(event.pid), str(event.tid)

@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stepwatch.inspecting.traces import files
 from stepwatch.inspecting.traces.repair import repaired
-from stepwatch.inspecting.traces.spans import Spans
+from stepwatch.inspecting.traces.rows import NO_LINK, Rows, Words
 
 # Each category, in its spellings since 2020. Annotations and waits that are drawn on a GPU's
 # track are left out on purpose: they span its idle time.
@@ -27,9 +27,9 @@ KINDS = {
 LATEST_MICROSECONDS = 10**15  # from the first event; any more would overflow in nanoseconds
 
 
-class Arguments(msgspec.Struct, gc=False):
-    correlation: Any = None
-    device: Any = None
+class Arguments(msgspec.Struct, frozen=True, gc=False):
+    correlation: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    device: int | str | None = None
 
 
 class Event(msgspec.Struct, gc=False):
@@ -37,7 +37,7 @@ class Event(msgspec.Struct, gc=False):
 
     ph: str | None = None
     cat: str | None = None
-    name: str | None = None
+    name: str | None = ""
     pid: int | str | None = None
     tid: int | str | None = None
     ts: float | None = None
@@ -54,32 +54,6 @@ DECODER = msgspec.json.Decoder(Document | list[Event], strict=False)
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Events of one kind, and their times."""
-
-    events: Sequence[Event]
-    spans: Spans
-
-    def __len__(self) -> int:
-        return len(self.events)
-
-    def __add__(self, other: "Rows") -> "Rows":
-        return Rows([*self.events, *other.events], np.concatenate([self.spans, other.spans]))
-
-    def named(self, pattern: str) -> "Rows":
-        search, names = re.compile(pattern).search, [event.name for event in self.events]
-        if not (matching := {name for name in set(names) if name and search(name)}):
-            return Rows([], self.spans[:0])
-        return self._taken([row for row, name in enumerate(names) if name in matching])
-
-    def where(self, test: Callable[[Event], bool]) -> "Rows":
-        return self._taken([row for row, event in enumerate(self.events) if test(event)])
-
-    def _taken(self, rows: list[int]) -> "Rows":
-        return Rows([self.events[row] for row in rows], self.spans[rows])
-
-
-@dataclass(frozen=True)
 class Recording:
     """`calls` are the host's calls to CUDA or HIP, and `operators` include labelled ranges."""
 
@@ -90,16 +64,6 @@ class Recording:
     counters: Rows
     gpus: dict[str, str]
     notices: list[str]
-
-
-def link_of(event: Event) -> int | None:
-    """The number that a launch shares with the work that it launched."""
-    link = event.args.correlation if event.args else None
-    return link if isinstance(link, int) else None
-
-
-def device_of(event: Event) -> str:
-    return str(event.pid if event.args is None or event.args.device is None else event.args.device)
 
 
 def from_file(path: Path, max_bytes: int) -> Recording:
@@ -201,17 +165,31 @@ def _sorted(
     times = {kind: _times_of(members) for kind, members in kinds.items()}
     starts = np.concatenate([each[0] for each in times.values()])
     origin = np.floor(starts[np.isfinite(starts)].min(initial=np.inf))
-    rows = {}
+    words, columns = Words(), {}
     for kind, (start, length) in times.items():
         start = start - origin
         if not (sound := (length >= 0) & (start + length < LATEST_MICROSECONDS)).all():
             notices.append(f"{(~sound).sum():,} {kind} have no usable time, and were left out.")
-            kinds[kind] = [event for event, keep in zip(kinds[kind], sound, strict=True) if keep]
         pairs = np.rint(1000 * np.stack([start[sound], length[sound]], axis=1)).astype(np.int64)
-        rows[kind] = Rows(kinds[kind], pairs.cumsum(axis=1))
+        pairs[:, 1] += pairs[:, 0]
+        columns[kind] = *(each[sound] for each in _labels_of(kinds[kind], kind, words)), pairs
+    rows = {kind: Rows(words.texts(), *each) for kind, each in columns.items()}
     return Recording(**rows, gpus=gpus, notices=notices)
 
 
 def _times_of(events: list[Event]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     starts, lengths = [each.ts for each in events], [each.dur for each in events]
     return np.array(starts, dtype=float), np.array(lengths, dtype=float)
+
+
+def _labels_of(events: list[Event], kind: str, words: Words) -> list[NDArray[np.int64]]:
+    """Their names, places and links."""
+    places: list[int | str | None] = [each.tid for each in events]
+    links = np.full(len(events), NO_LINK, np.int64)
+    if kind != "operators":
+        arguments = [each.args or Arguments() for each in events]
+        links[:] = [NO_LINK if each.correlation is None else each.correlation for each in arguments]
+        if kind != "calls":
+            pairs = zip(events, arguments, strict=True)
+            places = [event.pid if its.device is None else its.device for event, its in pairs]
+    return [words.numbers_of([each.name for each in events]), words.numbers_of(places), links]

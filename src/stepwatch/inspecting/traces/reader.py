@@ -10,6 +10,7 @@ import numpy as np
 from stepwatch.inspecting.traces import causes, events
 from stepwatch.inspecting.traces.files import MAX_BYTES
 from stepwatch.inspecting.traces.result import DeviceTime, Kernel, Lanes, Trace
+from stepwatch.inspecting.traces.rows import Rows
 from stepwatch.inspecting.traces.spans import Spans, hull, lengths, total, union, within, without
 from stepwatch.inspecting.verdict import Bottleneck, bottleneck_of, in_words
 
@@ -53,11 +54,11 @@ def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
         # A step's wait for its batch comes before its first kernel, and counts for the verdict.
         window = hull(span, host.steps, host.loader)
         times = {}
-        for id in sorted({events.device_of(event) for event in work.events}):
+        for id, place in sorted((work.texts[each], each) for each in set(work.places.tolist())):
             name = _printable(
                 f"GPU {id} ({gpu})" if (gpu := recording.gpus.get(id)) else f"GPU {id}"
             )
-            devices[name], times[name] = _device_time(recording, id, host, span, window)
+            devices[name], times[name] = _device_time(recording, place, host, span, window)
         subject = max(devices, key=lambda name: devices[name].busy_seconds)
         lanes = Lanes(host, times)
     else:
@@ -75,7 +76,7 @@ def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
             shares, lanes = {}, Lanes(host, {})
     elif bottleneck == "unclear":
         evidence += f" {WHY_UNCLEAR if shares['other'] > 0.2 else 'No one cause stands out.'}"
-    if early := sum(events.link_of(event) not in host.launched for event in work.events):
+    if early := int((~work.linked_to(host.launches)).sum()):
         notices.append(f"{early:,} of {len(work):,} kernels and copies have no launch on record.")
     return Trace(
         bottleneck=bottleneck,
@@ -96,12 +97,9 @@ def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
 
 
 def _device_time(
-    recording: events.Recording, id: str, host: causes.Host, span: Spans, window: Spans
+    recording: events.Recording, place: int, host: causes.Host, span: Spans, window: Spans
 ) -> tuple[DeviceTime, dict[str, Spans]]:
-    kernels, copies = (
-        rows.where(lambda event: events.device_of(event) == id)
-        for rows in (recording.kernels, recording.copies)
-    )
+    kernels, copies = (rows[rows.places == place] for rows in (recording.kernels, recording.copies))
     busy = causes.busy_by_kind(kernels, copies)
     idle = causes.idle_by_cause(kernels + copies, host, window)
     running = union(*busy.values())
@@ -144,22 +142,19 @@ def _doubt(
     return None
 
 
-def _outermost(operators: events.Rows) -> events.Rows:
+def _outermost(operators: Rows) -> Rows:
     rows = operators.named(r"^aten::")
     order = np.lexsort((-rows.spans[:, 1], rows.spans[:, 0]))
     reach = np.maximum.accumulate(np.concatenate([[-1], rows.spans[order, 1]]))[:-1]
-    outer = order[rows.spans[order, 1] > reach]
-    return events.Rows([rows.events[row] for row in outer], rows.spans[outer])
+    return rows[order[rows.spans[order, 1] > reach]]
 
 
-def _top(rows: events.Rows) -> tuple[Kernel, ...]:
-    names = [event.name or "" for event in rows.events]
-    times: Counter[str] = Counter()
-    for name, length in zip(names, lengths(rows.spans).tolist(), strict=True):
-        times[name] += length
-    counts = Counter(names)
+def _top(rows: Rows) -> tuple[Kernel, ...]:
+    counts, times = np.bincount(rows.names), np.bincount(rows.names, lengths(rows.spans))
+    longest = [each for each in np.argsort(-times, kind="stable") if counts[each]][:TOP]
     return tuple(
-        Kernel(_printable(name), counts[name], time / 1e9) for name, time in times.most_common(TOP)
+        Kernel(_printable(rows.texts[each]), int(counts[each]), float(times[each]) / 1e9)
+        for each in longest
     )
 
 

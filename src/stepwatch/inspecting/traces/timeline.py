@@ -7,7 +7,7 @@ from matplotlib.patches import Patch
 
 from stepwatch import plots
 from stepwatch.inspecting.traces.result import Lanes
-from stepwatch.inspecting.traces.spans import Spans, hull, lengths, within, without
+from stepwatch.inspecting.traces.spans import Spans, hull, lengths, union, within, without
 from stepwatch.inspecting.verdict import WORDS
 from stepwatch.measuring.display import time_unit
 
@@ -65,7 +65,7 @@ def _rows_of(lanes: Lanes) -> dict[str, dict[str, Spans]]:
     host, rows = lanes.host, {}
     if "CPU" not in lanes.times:
         rows["host"] = {
-            "working": without(host.working, host.waits, host.loader),
+            "working": without(union(host.working), host.waits, host.loader),
             "waits": without(host.waits, host.loader),
             "data": host.loader,
         }

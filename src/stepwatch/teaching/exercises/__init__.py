@@ -9,10 +9,14 @@ from stepwatch.teaching.exercises import (
     amp_and_tf32,
     async_timing,
     cuda_graphs,
+    data_loading,
     debug_api_myths,
+    diagnose_your_own,
     fair_comparisons,
+    filling_the_gpu,
     hard_sample_mining,
     per_example_gradients,
+    reading_a_profile,
 )
 
 # Each takes an answer, and returns a hint if it is wrong or None if it is right.
@@ -22,10 +26,14 @@ CHECKS = {
         async_timing,
         fair_comparisons,
         debug_api_myths,
+        reading_a_profile,
         per_example_gradients,
         amp_and_tf32,
         hard_sample_mining,
         cuda_graphs,
+        data_loading,
+        filling_the_gpu,
+        diagnose_your_own,
     )
     for name, judge in chapter.CHECKS.items()
 }

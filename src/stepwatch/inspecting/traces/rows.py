@@ -1,0 +1,71 @@
+"""Events of one kind as columns, so that no question about them needs a loop in Python."""
+
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.inspecting.traces.spans import Spans
+
+NO_LINK = -1
+
+
+class Words:
+    """Gives each distinct text a number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def numbers_of(self, values: Sequence[Hashable]) -> NDArray[np.int64]:
+        known = self._numbers
+        table = {each: known.setdefault(str(each), len(known)) for each in dict.fromkeys(values)}
+        return np.fromiter(map(table.__getitem__, values), np.int64, len(values))
+
+    def texts(self) -> list[str]:
+        return list(self._numbers)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`names` and `places` index `texts`. A place is a thread on the host, or else a device.
+
+    A link is the number that a launch shares with the work that it launched.
+    """
+
+    texts: list[str]
+    names: NDArray[np.int64]
+    places: NDArray[np.int64]
+    links: NDArray[np.int64]
+    spans: Spans
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, rows: NDArray[Any]) -> "Rows":
+        return Rows(self.texts, *(column[rows] for column in self._columns()))
+
+    def __add__(self, other: "Rows") -> "Rows":
+        pairs = zip(self._columns(), other._columns(), strict=True)
+        return Rows(self.texts, *map(np.concatenate, pairs))
+
+    def match(self, pattern: str) -> NDArray[np.bool_]:
+        search, matches = re.compile(pattern).search, np.zeros(len(self.texts), bool)
+        for number in np.flatnonzero(np.bincount(self.names)).tolist():
+            matches[number] = search(self.texts[number]) is not None
+        return matches[self.names]
+
+    def named(self, pattern: str) -> "Rows":
+        return self[self.match(pattern)]
+
+    def linked_to(self, others: "Rows") -> NDArray[np.bool_]:
+        return np.isin(self.links, others.links[others.links != NO_LINK])
+
+    def beside(self, others: "Rows") -> "Rows":
+        """Those on a thread or a device that one of the others is on."""
+        return self[np.isin(self.places, others.places)]
+
+    def _columns(self) -> tuple[NDArray[np.int64], ...]:
+        return self.names, self.places, self.links, self.spans

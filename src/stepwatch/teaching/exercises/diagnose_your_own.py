@@ -1,0 +1,39 @@
+"""Chapter 12's exercises."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.inspecting.syncs import find_syncs
+
+
+def overall_gain(function: Callable[[float, float], float]) -> str | None:
+    cases = [
+        ((1, 4), 4, "If the part is the whole loop, the loop gains what the part does."),
+        ((0.5, math.inf), 2, "Even if the part took no time, the rest would remain."),
+        ((0.8, 4), 2.5, "Add the new time of the part to the time of the rest."),
+    ]
+    for arguments, expected, hint in cases:
+        if not math.isclose(found := function(*arguments), expected):
+            return f"For {arguments} you give {found:g}, and not {expected}. {hint}"
+    return None
+
+
+def quiet_accuracy(function: Callable[[list[tuple[Tensor, Tensor]]], float]) -> str | None:
+    scores = torch.eye(3)
+    batches = [(scores, torch.tensor([0, 1, 2]))] * 3 + [(scores[:1], torch.tensor([2]))]
+    if not math.isclose(found := float(function(batches)), 0.9, rel_tol=1e-6):
+        return f"Nine of ten are right, and you give {found:g}. The last batch is short."
+    reads = sum(sync.count for sync in find_syncs(lambda: function(batches), device="cpu"))
+    if reads > 1:
+        return f"It makes the host wait {reads} times. Add up tensors, and read the total once."
+    return None
+
+
+CHECKS: dict[str, Callable[[Any], str | None]] = {
+    "overall-gain": overall_gain,
+    "quiet-accuracy": quiet_accuracy,
+}
