@@ -19,10 +19,10 @@ WORKLOADS = {"light": (64, 64), "heavy": (2048, 1024)}
 STEPS_PER_WAIT = 8
 
 
-def workload(name: str, device: torch.device) -> tuple[Callable[[], None], int]:
+def workload(name: str, device: torch.device, widen: int = 1) -> tuple[Callable[[], None], int]:
     """A training step that starts from a batch in the host's memory, and that batch's size."""
     width, size = WORKLOADS[name]
-    model = mlp(784, width, width, 10).to(device)
+    model = mlp(784, widen * width, widen * width, 10).to(device)
     # With no learning, the weights' values and so the step's time stay the same.
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     inputs, labels = torch.randn(size, 784), torch.randint(10, (size,))
@@ -38,13 +38,13 @@ def workload(name: str, device: torch.device) -> tuple[Callable[[], None], int]:
 class Jobs:
     """Processes that wait, warmed up, with one CPU thread each. They end with the `with` block."""
 
-    def __init__(self, count: int, device: torch.device) -> None:
-        self._count, self._device = count, device
+    def __init__(self, count: int, device: torch.device, widen_heavy: int = 1) -> None:
+        self._count, self._arguments = count, [str(device), str(widen_heavy)]
         self._processes: list[subprocess.Popen[str]] = []
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        command = [sys.executable, "-m", __name__, str(self._device)]
+        command = [sys.executable, "-m", __name__, *self._arguments]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         with self._stack as stack:
             for _ in range(self._count):
@@ -76,8 +76,8 @@ class Jobs:
         )
 
 
-def _serve(device: torch.device) -> None:
-    steps = {name: workload(name, device) for name in WORKLOADS}
+def _serve(device: torch.device, widen_heavy: int) -> None:
+    steps = {"light": workload("light", device), "heavy": workload("heavy", device, widen_heavy)}
     for step, _ in steps.values():
         step()
     wait_for([device])
@@ -94,4 +94,4 @@ def _serve(device: torch.device) -> None:
 
 
 if __name__ == "__main__":
-    _serve(torch.device(sys.argv[1]))
+    _serve(torch.device(sys.argv[1]), int(sys.argv[2]))

@@ -6,19 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwatch.inspecting.diagnosis.experiments import Evidence
+from stepwatch.inspecting.verdict import bottleneck_of
 from stepwatch.measuring.display import format_seconds
 from stepwatch.measuring.notices import switch_notices
 
 WORTH_SAYING = 0.1  # of the time
-CHAPTERS = {
-    "switch": "Debug-API myths",
-    "data": "Data loading",
-    "start-up": "Data loading",
-    "overhead": "CUDA graphs",
-    "sync": "Asynchronous timing",
-    "compute": "AMP and TF32",
-    "communication": "Reading a profile",
-}
+# What was seen, what to try, and the chapter that explains it.
+Said = tuple[str, str, str]
+DEBUGGING, LOADING, PROFILES = "Debug-API myths", "Data loading", "Reading a profile"
 
 
 @dataclass(frozen=True)
@@ -58,22 +53,20 @@ def findings_of(found: Evidence, shares: dict[str, float], loader: Any) -> list[
     """The most valuable first."""
     findings = [*_switches(found, shares), *_start_up(found, loader)]
     describe = {"data": _data, "overhead": _overhead, "sync": _sync, "compute": _compute}
-    describe["communication"] = _communication
-    for cause, words in describe.items():
+    for cause, words in (describe | {"communication": _communication}).items():
         share = shares.get(cause, 0) - (cause == "overhead") * _anomaly_share(found, shares)
-        if share >= WORTH_SAYING:
-            evidence, advice = words(found)
-            findings.append(Finding(cause, evidence, _gain(share), advice, CHAPTERS[cause]))
-    if found.syncs and shares.get("sync", 0) < WORTH_SAYING:
-        evidence, advice = _sync(found)
-        gain = _gain(shares.get("sync", 0)) if found.on_gpu and found.trace else None
-        findings.append(Finding("sync", evidence, gain, advice, CHAPTERS["sync"]))
-    return sorted(findings, key=_worth, reverse=True)
+        if share >= WORTH_SAYING or (cause == "sync" and found.syncs):
+            evidence, *advice = words(found)
+            priced = cause != "sync" or (found.on_gpu and found.trace)
+            findings.append(Finding(cause, evidence, _gain(share) if priced else None, *advice))
 
+    def worth(finding: Finding) -> float:
+        if finding.kind == "compute" and bottleneck_of(shares) != "compute":
+            return 1  # Waste can be removed, and arithmetic only reduced.
+        # A switch that could not be priced goes first, since it distorts the rest.
+        return finding.max_speedup or (math.inf if finding.kind == "switch" else 0)
 
-def _worth(finding: Finding) -> float:
-    """A switch that could not be priced goes first, since it distorts the rest."""
-    return finding.max_speedup or (math.inf if finding.kind == "switch" else 0)
+    return sorted(findings, key=worth, reverse=True)
 
 
 def _data_seconds(found: Evidence) -> tuple[float, float]:
@@ -131,7 +124,7 @@ def _switches(found: Evidence, shares: dict[str, float]) -> Iterator[Finding]:
     if found.forces_anomaly:
         evidence = "The step turns anomaly mode on, so its cost could not be measured."
         advice = "Take detect_anomaly out of the step, and diagnose again."
-        yield Finding("switch", evidence, None, advice, CHAPTERS["switch"])
+        yield Finding("switch", evidence, None, advice, DEBUGGING)
     for notice in switch_notices([found.switches]):
         if notice.kind == "anomaly" and found.forces_anomaly:
             continue
@@ -140,7 +133,7 @@ def _switches(found: Evidence, shares: dict[str, float]) -> Iterator[Finding]:
             on, off = map(format_seconds, (found.step, found.without_anomaly))
             evidence = f"Anomaly mode is on. The step takes {on} with it, and {off} without."
             gain = _gain(_anomaly_share(found, shares))
-        yield Finding("switch", evidence, gain, notice.remedy, CHAPTERS["switch"])
+        yield Finding("switch", evidence, gain, notice.remedy, DEBUGGING)
 
 
 def _start_up(found: Evidence, loader: Any) -> Iterator[Finding]:
@@ -153,74 +146,59 @@ def _start_up(found: Evidence, loader: Any) -> Iterator[Finding]:
         if (share := found.startup / epoch) >= WORTH_SAYING:
             evidence = f"Each epoch waits {format_seconds(found.startup)} for its workers to start."
             advice = "Pass persistent_workers=True."
-            yield Finding("start-up", evidence, _gain(share), advice, CHAPTERS["start-up"])
+            yield Finding("start-up", evidence, _gain(share), advice, LOADING)
 
 
-def _data(found: Evidence) -> tuple[str, str]:
+def _data(found: Evidence) -> Said:
     data, _ = _data_seconds(found)
     copying = _parts_of_a_step(found).get("data", 0) * found.step
-    if copying > data:
-        return (
-            f"For {format_seconds(copying)} of each step, only data is being moved or loaded.",
-            "Copy small dtypes and widen them on the GPU, pin the memory, or keep the data there.",
-        )
     evidence = f"The loader adds {format_seconds(data)} to each step."
-    if found.workers and found.restarts:
-        return evidence, (
-            "Epochs are short, so try persistent_workers=True or no workers. Then make each sample "
-            "cheaper to load."
+    if copying > data:
+        evidence = f"For {format_seconds(copying)} of each step, data is being moved or loaded."
+        advice = "Copy small dtypes and widen them on the GPU, pin memory, or keep the data there."
+    elif found.workers and found.restarts:
+        advice = "Epochs are short: try persistent_workers=True, no workers, or cheaper samples."
+    else:
+        advice = (
+            "Make each sample cheaper: decode and resize once, and augment whole batches. Then "
+            "choose the number of workers with sw.sweep_workers."
         )
-    return evidence, (
-        "Make each sample cheaper: decode and resize once, and augment whole batches. Then see "
-        f"what {'other numbers of ' * bool(found.workers)}workers give, with sw.sweep_workers."
-    )
+    return evidence, advice, LOADING
 
 
-def _overhead(found: Evidence) -> tuple[str, str]:
-    assert found.trace is not None
+def _overhead(found: Evidence) -> Said:
     trace = found.trace
-    if trace.shares["other"] > trace.shares["overhead"]:
-        return (
-            "The step spends long stretches in code that is no PyTorch operator.",
-            "Log, save and compute metrics less often. A profile with stacks shows the lines.",
-        )
+    if trace is None or trace.shares["other"] > trace.shares["overhead"]:
+        evidence = "The step spends long stretches in code that is no PyTorch operator."
+        advice = "Log, save and compute metrics less often. A profile with stacks shows the lines."
+        return evidence, advice, PROFILES
     if found.on_gpu:
         kernels = round(trace.kernel_count / trace.step_count)
-        return (
-            f"The GPU waits while the host launches {kernels:,} kernels a step.",
-            "Raise the batch size, use a fused optimizer, or replay the step with sw.graph_step.",
-        )
-    return (
-        "The step's operators are so small that calling them takes longer than their arithmetic.",
-        "Raise the batch size, batch what Python loops over, and use a fused optimizer.",
-    )
-
-
-def _sync(found: Evidence) -> tuple[str, str]:
-    places = ", ".join(f"`{sync.code}` ({sync.place})" for sync in (found.syncs or [])[:3])
-    if not found.on_gpu:
-        evidence = f"It costs nothing here, but on a GPU the host would wait at {places}."
+        evidence = f"The GPU waits while the host launches {kernels:,} kernels a step."
+        advice = "Raise the batch size, use a fused optimizer, or replay it with sw.graph_step."
     else:
-        evidence = f"The host waits for the GPU at {places or 'an explicit synchronize or a copy'}."
-    return evidence, "Keep values on the device, and read them once every many steps."
+        evidence = "The step calls many small operators."
+        advice = "Raise the batch size, batch what Python loops over, and use a fused optimizer."
+    return evidence, advice, "CUDA graphs"
 
 
-def _compute(found: Evidence) -> tuple[str, str]:
-    assert found.trace is not None
-    top = (
-        f" The most goes to {found.trace.top_kernels[0].name[:60]}."
-        if found.trace.top_kernels
-        else ""
-    )
-    evidence = f"The {'GPU' if found.on_gpu else 'CPU'} is busy with arithmetic.{top}"
-    return evidence, (
-        "Do less of it, or do it more cheaply: try sw.compare_precision, torch.compile"
-        f"{'' if found.on_gpu else ' and a GPU'}."
-    )
+def _sync(found: Evidence) -> Said:
+    lines = sorted(found.syncs or [], key=lambda sync: -sync.count)
+    place = f"`{lines[0].code}` ({lines[0].place})" if lines else "an explicit synchronize"
+    place += f", and at {len(lines) - 1} more that .syncs lists" * (len(lines) > 1)
+    waits = "The host waits" if found.on_gpu else "This is free here, but a GPU's host would wait"
+    advice = "Keep values on the device, and read them once every many steps."
+    return f"{waits} at {place}.", advice, "Asynchronous timing"
 
 
-def _communication(found: Evidence) -> tuple[str, str]:
-    return (
-        "Collectives run with no arithmetic beside them.",
-        "Raise the batch size, or accumulate gradients between them.",
-    )
+def _compute(found: Evidence) -> Said:
+    evidence = f"The {'GPU' if found.on_gpu else 'CPU'} is busy with arithmetic."
+    if found.trace and found.trace.top_kernels:
+        evidence += f" The most goes to {found.trace.top_kernels[0].name[:60]}."
+    advice = f"Try sw.compare_precision and torch.compile{'' if found.on_gpu else ', or a GPU'}."
+    return evidence, advice, "AMP and TF32"
+
+
+def _communication(found: Evidence) -> Said:
+    advice = "Raise the batch size, or accumulate gradients between them."
+    return "Collectives run with no arithmetic beside them.", advice, PROFILES

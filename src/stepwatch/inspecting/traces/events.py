@@ -24,6 +24,8 @@ KINDS = {
     **dict.fromkeys(["cpu_op", "operator", "user_annotation", "cpu_function"], "operators"),
     "cuda_profiler_range": "counters",
 }
+# In a live profile: a Python frame, or the profiler's or the driver's own housekeeping.
+NO_OPERATOR = re.compile(r"<|nn\.Module: |.*\(\d+\): |.* (Request|Loading|Full|Flush)$")
 LATEST_MICROSECONDS = 10**15  # from the first event; any more would overflow in nanoseconds
 
 
@@ -120,8 +122,7 @@ def _category_of(event: Any, on_gpu: bool) -> str | None:
         return "user_annotation"
     if re.fullmatch(r"(cuda|cu|hip)[A-Z]\w+", name):
         return "cuda_runtime"
-    is_python = re.match(r"<|nn\.Module: |.*\(\d+\): ", name)
-    return None if is_python or event.duration_ns() <= 0 else "cpu_op"
+    return None if NO_OPERATOR.match(name) or event.duration_ns() <= 0 else "cpu_op"
 
 
 def _decoded(text: bytearray | str, path: Path) -> Document | list[Event]:
