@@ -64,7 +64,7 @@ def _trace(options: argparse.Namespace) -> None:
 
 def _size(text: str) -> float:
     try:
-        if 0 < float(text) < math.inf:
+        if 0 < float(text) < 2**20:
             return float(text)
     except ValueError:
         pass

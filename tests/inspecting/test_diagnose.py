@@ -77,6 +77,17 @@ def test_an_iterator_is_used_as_far_as_it_goes(clock, batches, bottleneck):
     )
 
 
+def test_a_long_first_wait_that_may_come_again_is_not_ignored(clock):
+    def shards():
+        while True:
+            clock.spend(3)
+            yield from Loader(clock, 1e-6, 150)
+
+    found = sw.diagnose(stepper(clock, 0.007), shards(), seconds=5)
+    assert found.bottleneck == "unclear"
+    assert "The first batch took 3.00 s" in found.notices[0]
+
+
 def test_anomaly_mode_is_priced_and_left_on(clock):
     with torch.autograd.set_detect_anomaly(True, check_nan=False):
         found = sw.diagnose(stepper(clock, 0.02), Loader(clock, 1e-3))

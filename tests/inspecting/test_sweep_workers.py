@@ -121,6 +121,7 @@ for dataset, more in [(nested, {{}}), (tiny, dict(collate_fn=lambda x: x)), (too
     except (ValueError, IndexError) as error:
         print(str(error).splitlines()[0], psutil.Process().children(recursive=True))
 print(sw.sweep_workers(tiny, **options).start_method, psutil.Process().children(recursive=True))
+multiprocessing.set_start_method("spawn")
 """)
     mine, nameless, failed, last = done.stdout.splitlines()
     assert "cannot import Mine, which comes from a notebook" in mine
@@ -158,6 +159,7 @@ def test_a_stream_has_a_rate_and_no_epoch_time():
         (TINY, {"num_workers": 2}, r"workers=\[0"),
         (TINY, {"cores": [0]}, "Each of cores"),
         (TINY, {"cores": []}, "cores is empty"),
+        ("data/train", {}, "needs a Dataset"),
         (iter([1]), {}, "needs a Dataset"),
     ],
 )
@@ -169,3 +171,10 @@ def test_bad_requests_are_explained(dataset, options, words):
 def test_the_best_is_on_the_most_cores():
     rows = [Loading(c, w, 100 * c * w, 0, None, (1,)) for c in (1, 2) for w in (1, 2)]
     assert WorkerSweep({(row.cores, row.workers): row for row in rows}, "fork", ()).best is rows[3]
+
+
+def test_a_loaders_own_generator_is_put_back():
+    generator = torch.Generator()
+    before = generator.get_state()
+    sw.sweep_workers(DataLoader(TINY, shuffle=True, generator=generator), workers=[0], **QUICK)
+    assert torch.equal(before, generator.get_state())

@@ -78,6 +78,31 @@ def test_a_loop_that_breaks_keeps_its_last_batch(meter, fake):
     assert (counter.samples_per_second, counter.total_samples) == (5, 15)
 
 
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda rows: tuple(zip(*rows, strict=True)),
+        lambda rows: {"tokens": torch.zeros(7, len(rows))},
+        lambda rows: torch.nested.nested_tensor([image for image, _ in rows]),
+        list,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_loaders_batch_size_shows_where_the_samples_are(meter, fake, collate):
+    counter = meter()
+    data = [(torch.zeros(3, 2, 2), {"boxes": torch.zeros(1, 4)})] * 13
+    watched = counter.watch(torch.utils.data.DataLoader(data, 5, collate_fn=collate))
+    for batch in watched:
+        fake.spend(1)
+        copy_of(batch)
+    assert (counter.total_samples, len(watched)) == (13, 3)
+    for _ in watched:
+        fake.spend(1)
+        break
+    fake.spend(100)
+    assert counter.samples_per_second == 18 / 4
+
+
 def test_misuse_is_explained(meter):
     counter = meter()
     assert counter.samples_per_second is None

@@ -97,6 +97,7 @@ def test_an_event_with_no_usable_time_is_left_out_and_said_so(path):
         (gzip.compress(GOOD)[:-8] + bytes(8), "damaged gzip"),
         (GOOD.replace(b'"pid": 1,', b'"pid": 1 @', 1), "near line 8"),
         (b"name,seconds\n", "not JSON"),
+        (b"[INFO] started\n", "not a trace"),
         (b"PK\x03\x04", "checkpoint"),
         (b'{"cells": []}', "no traceEvents"),
         (b"[1, 2]", "not a Chrome trace"),

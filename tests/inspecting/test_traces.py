@@ -159,6 +159,23 @@ def test_a_cpu_run_has_a_verdict_too(read, length, wait, cause):
     assert [(each.name, each.count) for each in trace.top_kernels] == [("aten::linear", 120)]
 
 
+def test_a_missing_timestamp_does_not_stretch_the_trace(read):
+    run = Run().steps(made.compute)
+    run.add("kernel", "gemm", 0, 0)
+    trace = read(run)
+    assert (trace.bottleneck, trace.span_seconds) == ("compute", 0.04)
+    assert "no usable time" in trace.notices[0]
+
+
+def test_labels_and_empty_steps_are_no_evidence(read):
+    def step(run):
+        run.host("user_annotation", "my::Compiled loader", 50_000)
+        run.host("cpu_op", "aten::mm", 500)
+
+    assert read(Run().steps(step)).bottleneck == "unclear"
+    assert "repeat=1" in read(Run().steps(lambda run: run.load(5), count=1)).evidence
+
+
 def test_names_stay_text(read, tmp_path):
     run = Run()
     name = "<script>$\\frac{$\x1b[2J"

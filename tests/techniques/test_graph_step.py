@@ -1,10 +1,14 @@
 """Each test runs on the replay tape, and as its CUDA-marked twin on a real graph."""
 
 import copy
+import gc
+import itertools
 import random
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -403,3 +407,86 @@ def test_without_cuda_it_says_so_and_runs_eagerly():
     for rows in (16, 16, 3):
         assert graphed(*run.batch(rows)) == eager.step(*eager.batch(rows))
     assert (graphed.replays, graphed.eager_calls) == (0, 3)
+
+
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+def test_settings_in_any_small_container_are_watched(device):
+    named, slotted, listed, array, hooked = {"a": 1.0}, Slotted(), [1.0], np.ones(2), [1.0]
+    run, log = Run(device), ["a line"]
+    run.model.register_forward_hook(lambda layer, inputs, output: output * hooked[0])
+
+    def step(x, y):
+        log.append("a line")
+        scale = sum(named[key] for key in named) * slotted.scale * listed[0] * float(array[1])
+        return run.learn(scale * F.mse_loss(run.model(x), y))
+
+    graphed = run.graph(step)
+    for _ in range(3):
+        graphed(*run.batch())
+    log.clear()
+    changes = {
+        "named": lambda value: named.update(a=value),
+        "slotted": lambda value: setattr(slotted, "scale", value),
+        "listed": lambda value: listed.__setitem__(0, value),
+        "array": array.fill,
+        "hooked": lambda value: hooked.__setitem__(0, value),
+    }
+    for name, change in changes.items():
+        change(2.0)
+        with pytest.raises(RuntimeError, match=f"^{name}"):
+            graphed(*run.batch())
+        change(1.0)
+        graphed(*run.batch())
+    run.optimizer.state.clear()
+    with pytest.raises(RuntimeError, match="number of states"):
+        graphed(*run.batch())
+
+
+@pytest.mark.parametrize("kind", ["scheduler", "counter", "Python's or NumPy's"])
+def test_rare_branches_on_host_state_are_refused_before_they_are_taken(device, kind):
+    run, counter = Run(device, lr=torch.tensor(0.01, device=device)), itertools.count(1)
+    scheduler = torch.optim.lr_scheduler.StepLR(run.optimizer, 100)
+
+    def step(x, y):
+        loss = run.step(x, y)
+        if kind == "scheduler":
+            scheduler.step()
+        elif next(counter) % 100 == 0 if kind == "counter" else random.random() < 1e-9:
+            loss = 2 * loss
+        return loss
+
+    graphed = run.graph(step)
+    graphed(*run.batch())
+    with pytest.raises(RuntimeError, match=kind):
+        graphed(*run.batch())
+    assert scheduler.last_epoch == (kind == "scheduler")
+
+
+def test_a_mined_step_is_captured_when_its_check_comes_back_late(device, monkeypatch):
+    from stepwatch.techniques.mining.refusals import Agreement
+
+    settle, asked = Agreement.settle, itertools.count()
+    monkeypatch.setattr(Agreement, "settle", lambda self: settle(self) if next(asked) else None)
+    run = Run(device, lambda: sw.mine_hard_samples(mlp(3, 8, 2)))
+    graphed = run.graph()
+    for _ in range(3):
+        graphed(*run.batch())
+    assert graphed.replays == 2
+
+
+def test_a_dropped_graph_is_freed_without_the_collector(device):
+    run = Run(device)
+    graphed = run.graph()
+    graphed(*run.batch())
+    gc.disable()
+    try:
+        graphed(*run.batch())
+        capture = weakref.ref(graphed._capture)
+        del graphed
+        assert capture() is None
+    finally:
+        gc.enable()

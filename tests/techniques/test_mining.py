@@ -412,3 +412,48 @@ def test_other_bad_arguments():
         sw.mine_hard_samples(sw.mine_hard_samples(nn.Linear(1, 1)))
     with pytest.raises(TypeError, match="no tensor that has rows"):
         sw.mine_hard_samples(nn.Identity())([1.0, 2.0])
+
+
+class Keeper(nn.Linear):
+    scale, keeps = 1.0, False
+
+    def forward(self, x):
+        hidden = super().forward(x)
+        if self.keeps:
+            self.penalty = hidden.square().mean()
+        return self.scale * hidden.tanh()
+
+
+def test_an_activation_that_is_kept_for_the_loss_gets_a_warning(device):
+    model, x = nn.Sequential(Keeper(3, 2)).to(device), torch.randn(ROWS, 3, device=device)
+    model[0].keeps = True
+    with pytest.warns(RuntimeWarning, match=r"Layer '0' \(Keeper\) made a tensor that is kept"):
+        sw.mine_hard_samples(model)(x)
+    model[0].keeps, features = False, []
+    model[0].register_forward_hook(lambda layer, inputs, output: features.append(output))
+    with pytest.warns(RuntimeWarning, match="is kept"):
+        sw.mine_hard_samples(model.append(nn.Tanh()))(x)
+
+
+def test_a_setting_that_changes_between_the_passes_is_refused():
+    model = nn.Sequential(Keeper(3, 2))
+    loss = sw.mine_hard_samples(model)(torch.randn(ROWS, 3)).sum()
+    model[0].scale = 5.0
+    with pytest.raises(RuntimeError, match=r"Layer '0' \(Keeper\) has had"):
+        loss.backward()
+
+
+def test_cached_parametrizations_are_refused():
+    mined = sw.mine_hard_samples(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)))
+    with nn.utils.parametrize.cached(), pytest.raises(RuntimeError, match="outside that block"):
+        mined(torch.randn(ROWS, 3))
+
+
+def test_a_zeroed_head_only_delays_the_check_for_mixed_rows():
+    model = nn.Sequential(nn.Softmax(dim=0), nn.Linear(3, 2))
+    mined, x = sw.mine_hard_samples(model), torch.randn(ROWS, 3)
+    nn.init.zeros_(model[1].weight)
+    mined(x).sum().backward()
+    nn.init.ones_(model[1].weight)
+    with pytest.raises(RuntimeError, match="mixes its rows"):
+        mined(x).sum().backward()

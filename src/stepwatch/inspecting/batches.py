@@ -31,11 +31,39 @@ def leaves_of(batch: Any, seen: set[int] | None = None) -> Iterator[Tensor | np.
 
 def samples_in(batch: Any) -> int | None:
     """The commonest first dimension in the batch, and on a tie the first. None if there is none."""
-    sizes = Counter(leaf.shape[0] for leaf in leaves_of(batch) if leaf.ndim)
+    sizes = Counter(_size(leaf, 0) for leaf in leaves_of(batch) if leaf.ndim)
     if sizes:
         return int(sizes.most_common(1)[0][0])
     is_texts = isinstance(batch, tuple | list) and all(isinstance(each, str) for each in batch)
     return len(batch) if is_texts else None
+
+
+class SampleCounter:
+    """Counts batches from one loader. If that states its batch size, the first full batch shows
+    where to look: some are sequence-first, and some are tuples with an entry for each sample."""
+
+    def __init__(self, loader: object) -> None:
+        sampler = getattr(loader, "batch_sampler", None)
+        stated = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
+        self.stated = stated if isinstance(stated, int) else None
+        self._place: int | None = None
+
+    def __call__(self, batch: Any) -> int | None:
+        if self.stated is None or self._place == 0:
+            return samples_in(batch)
+        parts = list(batch.values()) if isinstance(batch, Mapping) else batch
+        inner = parts[0] if isinstance(parts, tuple | list) and parts else None
+        wide = next((leaf for leaf in leaves_of(batch) if leaf.ndim > 1), None)
+        lengths = [len(each) if isinstance(each, tuple | list) else None for each in (inner, batch)]
+        sizes = [
+            samples_in(batch),
+            lengths[0],
+            None if wide is None else _size(wide, 1),
+            lengths[1],
+        ]
+        if self._place is None and self.stated in sizes:
+            self._place = sizes.index(self.stated)
+        return min(sizes[self._place or 0] or self.stated, self.stated)
 
 
 def bytes_in(batch: Any) -> int:
@@ -48,7 +76,9 @@ def copy_of(batch: Any) -> Any:
     for leaf in leaves_of(batch):
         if isinstance(leaf, Tensor):
             clone = leaf.detach().clone()
-            pinned = leaf.is_cpu and torch.cuda.is_initialized() and leaf.is_pinned()
+            pinned = (
+                _is_dense(leaf) and leaf.is_cpu and torch.cuda.is_initialized() and leaf.is_pinned()
+            )
             clone = clone.pin_memory() if pinned else clone
             copies[id(leaf)] = clone.requires_grad_(leaf.requires_grad)
     try:
@@ -58,4 +88,10 @@ def copy_of(batch: Any) -> Any:
 
 
 def _is_dense(leaf: Tensor | np.ndarray) -> bool:
-    return not isinstance(leaf, Tensor) or leaf.layout == torch.strided
+    return not isinstance(leaf, Tensor) or (leaf.layout == torch.strided and not leaf.is_nested)
+
+
+def _size(leaf: Tensor | np.ndarray, dimension: int) -> int:
+    if isinstance(leaf, Tensor) and leaf.is_nested:  # It has no shape.
+        return leaf.size(0)
+    return int(leaf.shape[dimension])

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
+SHORTEST = 0.1  # seconds. The system counts CPU time in ticks of 10 ms or so.
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -57,7 +59,8 @@ class ResourceMonitor:
     @property
     def cores(self) -> float | None:
         """The mean number of cores that this process and its workers kept busy."""
-        return mean_of(self.readings, "cores")
+        long_enough = sum(each.seconds for each in self.readings) >= SHORTEST
+        return mean_of(self.readings, "cores") if long_enough else None
 
     @property
     def gpu_utilisation(self) -> float | None:
@@ -114,12 +117,15 @@ class ResourceMonitor:
         return ax
 
     def __repr__(self) -> str:
-        if (cores := self.cores) is None or (memory := self.peak_memory) is None:
+        if (memory := self.peak_memory) is None:
             return "No reading yet. Run the loop inside `with monitor:`."
         share, used = self.gpu_utilisation, self.peak_gpu_memory
         missing = f"unavailable ({self.gpu_unavailable or 'NVML gave no answer'})"
         rows = [
-            ("CPU cores busy", f"{cores:.1f}"),
+            (
+                "CPU cores busy",
+                "unavailable (too short a time)" if self.cores is None else f"{self.cores:.1f}",
+            ),
             ("peak memory", display.format_bytes(memory)),
             ("GPU utilisation", missing if share is None else f"{share:.0%}"),
             ("peak GPU memory", "unavailable" if used is None else display.format_bytes(used)),

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from html import escape
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -100,15 +101,18 @@ def find_syncs(fn: Callable[[], object], *, device: Device = None) -> Syncs:
     check_function(fn, "fn")
     on_cuda = torch.cuda.is_initialized() if device is None else _is_cuda(device)
     counts: Counter[tuple[Line, str]] = Counter()
-    here = sys._getframe()
+    here: FrameType | None = sys._getframe()
 
     def report(reason: str) -> None:
         counts[users_line(until=here), reason] += 1
 
     # A GPU's backward pass would run on another thread, whose stack does not lead back to here.
     watching = _sync_debug_mode(report) if on_cuda else linting(report)
-    with torch.autograd.set_multithreading_enabled(False), watching:
-        fn()
+    try:
+        with torch.autograd.set_multithreading_enabled(False), watching:
+            fn()
+    finally:
+        here = None  # A frame that holds itself would keep its callers' graphs and tensors alive.
     found = [Sync(at.filename, at.lineno, reason, count) for (at, reason), count in counts.items()]
     return Syncs(found, "cuda" if on_cuda else "lint")
 

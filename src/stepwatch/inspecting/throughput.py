@@ -4,9 +4,10 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from stepwatch.inspecting.batches import samples_in
+from stepwatch.inspecting.batches import SampleCounter
 from stepwatch.measuring import display
 from stepwatch.measuring.arguments import check_count
 from stepwatch.measuring.devices import accelerators_in_use, checked_device, wait_for
@@ -28,6 +29,20 @@ class Window:
     samples: int
     seconds: float
     waited: float
+
+
+@dataclass(frozen=True)
+class _Watched(Generic[Batch]):
+    """Not a generator itself, which a variable could keep running after its loop has ended."""
+
+    loader: Any
+    start: Callable[[], Iterator[Batch]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.start()
+
+    def __len__(self) -> int:
+        return len(self.loader)
 
 
 class ThroughputMeter:
@@ -82,18 +97,24 @@ class ThroughputMeter:
 
     def watch(
         self, loader: Iterable[Batch], samples: Callable[[Batch], int] | None = None
-    ) -> Iterator[Batch]:
-        """Yield the loader's batches, counting each and timing the wait for it.
+    ) -> Iterable[Batch]:
+        """The loader, with each batch counted and the wait for it timed.
 
         Args:
             loader: Any iterable.
-            samples: Gives the size of a batch. The default is its tensors' first dimension.
+            samples: Gives the size of a batch. The default is its tensors' first dimension,
+                checked against the loader's ``batch_size``.
         """
+        return _Watched(loader, partial(self._each, loader, samples or SampleCounter(loader)))
+
+    def _each(
+        self, loader: Iterable[Batch], samples: Callable[[Batch], int | None]
+    ) -> Iterator[Batch]:
         with self if self._start is None else contextlib.nullcontext():
             asked = time.perf_counter()
             for batch in loader:
                 waited = time.perf_counter() - asked
-                if (count := (samples or samples_in)(batch)) is None:
+                if (count := samples(batch)) is None:
                     raise TypeError(
                         f"This batch, a {type(batch).__name__}, holds no tensor to take its size "
                         "from. Say how to count it: watch(loader, samples=len)."
@@ -173,6 +194,8 @@ class ThroughputMeter:
         """Draw each window's rate over the time that was counted."""
         from stepwatch import plots
 
+        if not self.windows:
+            raise ValueError(f"There is nothing to draw. {self}")
         frame, ax = self.to_frame(), ax or plots.new_axes(2.6)
         ax.stairs(frame["samples_per_second"], [0, *frame["seconds"].cumsum()], baseline=None)
         ax.set(xlabel="time counted (s)", ylabel="samples per second", ylim=(0, None))

@@ -79,6 +79,10 @@ def start_chapter() -> Chapter:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     # A CUDA build with no GPU says so, with a local path, when torch.utils.benchmark is imported.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    # On a small card, the compiler remarks that it will not tune matrix products.
+    logging.getLogger("torch._inductor.utils").addFilter(
+        lambda log: "enough SMs" not in str(log.msg)
+    )
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     quick = os.environ.get(QUICK_VARIABLE, "") not in ("", "0")
     chapter = Chapter(device, quick, describe_machine(device), datetime.datetime.now(datetime.UTC))

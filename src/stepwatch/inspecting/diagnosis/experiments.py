@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from stepwatch.inspecting.batches import bytes_in, copy_of, samples_in
+from stepwatch.inspecting.batches import SampleCounter, bytes_in, copy_of
 from stepwatch.inspecting.loaders.feed import Feed
 from stepwatch.inspecting.syncs import Syncs, find_syncs
 from stepwatch.inspecting.traces.events import from_profiler
@@ -20,11 +20,13 @@ from stepwatch.inspecting.traces.files import TraceError
 from stepwatch.inspecting.traces.reader import summary_of
 from stepwatch.inspecting.traces.result import Trace
 from stepwatch.measuring.devices import accelerators_in_use, wait_for
+from stepwatch.measuring.display import format_seconds
 from stepwatch.measuring.progress import Progress
 from stepwatch.measuring.switches import Switches, active_switches
 
 # Each phase's share of the time that the first step leaves. The rest is for the profile.
 WARM_UP, LOADER, BOTH, STEP, ANOMALY = 0.08, 0.15, 0.3, 0.2, 0.1
+LONG_WAIT = 0.5
 HELD = 4  # batches kept for the step alone
 ONE_SHOT_BATCHES = 4  # that the loader alone may use up, if it cannot start again
 BLOCK_SECONDS, BLOCK_BYTES, BLOCK_STEPS = 0.2, 2**28, 64
@@ -48,6 +50,7 @@ class Evidence:
     loader: float | None = None
     both: float | None = None
     waited: float | None = None
+    doubtful: float = 0.0  # the most that a long first wait would add, if it comes again
     step: float = math.nan
     without_anomaly: float | None = None
     forces_anomaly: bool = False  # whether the step turns it on for itself
@@ -70,6 +73,8 @@ class Experiments:
         self._start, self._seconds = time.perf_counter(), seconds
         self._progress = Progress(seconds)
         self._held: list[Any] = []
+        self._drawn, self._longest = 0, 0.0
+        self._copying = 0.0  # seconds for each batch
         self._found = Evidence(active_switches(), workers=self._feed.workers)
 
     def run(self) -> Evidence:
@@ -82,7 +87,10 @@ class Experiments:
 
     def _run(self, found: Evidence) -> None:
         batch, found.startup = self._feed.first()
-        self._held, found.samples = [copy_of(batch)], samples_in(batch)
+        found.samples = SampleCounter(self._feed.loader)(batch)
+        start = time.perf_counter()
+        self._hold(batch)
+        self._copying = time.perf_counter() - start
         found.step = self._timed([batch])
         found.switches = active_switches()  # The step itself may have turned one on.
         found.on_gpu = any(device.type == "cuda" for device in self._devices())
@@ -91,6 +99,7 @@ class Experiments:
         self._loader_alone(LOADER * budget)
         self._both(BOTH * budget)
         found.restarts = self._feed.epochs > 1
+        self._weigh_first_wait()
         self._feed.close()  # Its workers would compete with the step for the cores.
         if self._left() > found.step:
             found.step = self._step_alone(STEP * budget, "the step alone")
@@ -102,7 +111,8 @@ class Experiments:
             if found.switches.profiler:
                 found.notices.append("No profile was taken, since another profiler is running.")
             elif found.syncs is None:
-                enough = math.ceil(self._seconds - budget + 20 * (found.both or found.step))
+                needed = self._seconds - budget + 20 * (found.both or found.step)
+                enough = math.ceil(max(needed, 2 * self._seconds))
                 found.notices.append(f"No time was left for a profile. Pass seconds={enough}.")
             else:
                 self._profile()
@@ -142,6 +152,16 @@ class Experiments:
             self._wait()
             self._found.both = (last - start + time.perf_counter() - ended) / count
             self._found.waited = waits / count
+
+    def _weigh_first_wait(self) -> None:
+        """With no workers to start, a long first wait may be the first of many, as for a shard."""
+        found = self._found
+        if not found.workers and found.both and found.startup > max(LONG_WAIT, 4 * self._longest):
+            found.doubtful = found.startup / self._drawn
+            found.notices.append(
+                f"The first batch took {format_seconds(found.startup)}, and none of the next "
+                f"{self._drawn:,} did. If such waits come again, raise seconds until one is seen."
+            )
 
     def _step_alone(self, seconds: float, phase: str) -> float:
         end, count, spent, each = time.perf_counter() + seconds, 0, 0.0, self._found.step
@@ -185,6 +205,7 @@ class Experiments:
         asked = time.perf_counter()
         for batch in self._feed:
             now = time.perf_counter()
+            self._drawn, self._longest = self._drawn + 1, max(self._longest, now - asked)
             self._progress.update(now - self._start, phase)
             yield batch, now - asked
             asked = time.perf_counter()
@@ -195,7 +216,7 @@ class Experiments:
 
     def _steps_in(self, seconds: float, each: float, most: int) -> int:
         fit = BLOCK_BYTES // max(bytes_in(self._held[0]), 1)
-        return max(1, min(most, fit, int(seconds / max(each, 1e-9))))
+        return max(1, min(most, fit, int(seconds / max(each + self._copying, 1e-9))))
 
     def _copies(self, count: int) -> list[Any]:
         """A step may change its batch, so it never gets the same one twice."""

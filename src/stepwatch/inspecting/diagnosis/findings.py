@@ -43,6 +43,7 @@ def shares_of(found: Evidence) -> dict[str, float]:
     parts = _parts_of_a_step(found)
     # A loop that is slower than its parts, with no wait to show for it, is not explained by them.
     explained = min(whole - data, found.step * 1.25)
+    whole += found.doubtful
     shares = {cause: share * explained / whole for cause, share in parts.items()}
     shares["data"] = shares.get("data", 0) + data / whole
     shares["other"] = max(0.0, 1 - sum(v for cause, v in shares.items() if cause != "other"))

@@ -31,13 +31,11 @@ def check_importable(things: object, context: Any) -> None:
         finder = _NameFinder(nowhere)
         try:
             finder.dump(things)
-        except (TypeError, pickle.PicklingError) as error:
+        except (TypeError, RuntimeError, pickle.PicklingError) as error:
             raise ValueError(
                 f"Workers that start by {method} get the dataset by pickling, which failed: "
                 f"{error}. Open files and connections in __getitem__, and not in __init__."
             ) from None
-        except RuntimeError:  # Shared values and locks can be pickled only while a child starts.
-            pass
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=_first_missing, args=(list(finder.names), theirs), daemon=True)
     child.start()
@@ -71,7 +69,10 @@ def no_helpers_left() -> Iterator[None]:
         "_pid": resource_tracker._resource_tracker,
     }
     absent = [helper for name, helper in helpers.items() if getattr(helper, name, 0) is None]
-    children = set(multiprocessing.active_children())
+    children, method = (
+        set(multiprocessing.active_children()),
+        multiprocessing.get_start_method(True),
+    )
 
     def started() -> list[Any]:
         return [each for each in absent if any(getattr(each, name, None) for name in helpers)]
@@ -83,6 +84,7 @@ def no_helpers_left() -> Iterator[None]:
             traceback.clear_frames(error.__traceback__)  # They hold the loader's queues.
         raise
     finally:
+        multiprocessing.set_start_method(method, force=True)  # Spawning fixes it, if it was open.
         # Stopping a helper waits for every child that uses it, such as one that a dataset keeps.
         if started() and set(multiprocessing.active_children()) <= children:
             gc.collect()  # The queues' semaphores tell the tracker when they are freed.
@@ -111,6 +113,8 @@ class _NameFinder(pickle.Pickler):
                 self.names[thing.__module__, thing.__qualname__] = None
             return tuple, ()
         is_data = type(thing).__name__ in ("Tensor", "ndarray", "memmap")
+        # Shared values and locks can be pickled only while a child starts.
+        is_data |= type(thing).__module__.startswith("multiprocessing.")
         return (tuple, ()) if is_data else NotImplemented
 
 

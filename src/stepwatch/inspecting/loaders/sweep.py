@@ -1,17 +1,19 @@
 """`sweep_workers`: a dataset's loading rate for each number of workers and of cores."""
 
+import contextlib
 import multiprocessing
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import product
 from random import Random
 from statistics import median
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepwatch.inspecting.batches import samples_in
+from stepwatch.inspecting.batches import SampleCounter
 from stepwatch.inspecting.loaders import affinity, processes
 from stepwatch.inspecting.loaders.feed import Feed
 from stepwatch.inspecting.loaders.result import Loading, WorkerSweep
@@ -43,7 +45,8 @@ def sweep_workers(
         workers: The numbers of workers. The default is 0, 1, 2, 4 and so on, up to the cores.
         cores: The numbers of logical cores to pin the loader to. The default is all of them.
             Numbers that the machine lacks are left out, with a notice.
-        seconds: How long to time the steady rate, for each setting in each round.
+        seconds: How long to time the steady rate, for each setting in each round. The start-up
+            and the batches that workers fetch ahead come on top.
         rounds: How often to try each setting. Each round is in a fresh random order.
         **options: For the ``DataLoader``, such as ``batch_size`` or ``multiprocessing_context``.
     """
@@ -59,7 +62,7 @@ def sweep_workers(
     }
     order = [each for _ in range(rounds) for each in Random().sample(list(trials), len(trials))]
     progress, start = Progress(seconds * len(order)), time.perf_counter()
-    with preserved_randomness(), processes.no_helpers_left(), warnings.catch_warnings():
+    with _same_chances(options), processes.no_helpers_left(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # That is the experiment.
         if max(workers):
             sent = dataset, options.get("collate_fn"), options.get("worker_init_fn")
@@ -85,11 +88,22 @@ def sweep_workers(
     return WorkerSweep(results, _context_of(options).get_start_method(), tuple(notices))
 
 
+@contextlib.contextmanager
+def _same_chances(options: dict[str, Any]) -> Iterator[None]:
+    sampler = options.get("sampler", getattr(options.get("batch_sampler"), "sampler", None))
+    with preserved_randomness(), contextlib.ExitStack() as undo:
+        for generator in (options.get("generator"), getattr(sampler, "generator", None)):
+            if isinstance(generator, torch.Generator):
+                undo.callback(generator.set_state, generator.get_state())
+        yield
+
+
 def _trial(loader: DataLoader[Any], seconds: float) -> tuple[float, float]:
     """The seconds to the first batch, and the steady samples per second."""
-    feed = Feed(loader)
+    feed, size_of = Feed(loader), SampleCounter(loader)
     try:
-        _, startup = feed.first()
+        batch, startup = feed.first()
+        size_of(batch)
         # Workers that started early have batches ready, which would flatter the rate.
         for _ in range(max(feed.prefetched - 1, 0)):
             next(feed)
@@ -97,7 +111,7 @@ def _trial(loader: DataLoader[Any], seconds: float) -> tuple[float, float]:
         while not samples or time.perf_counter() - start < seconds:
             # Batches arrive in bursts, one from each worker, so only whole bursts are timed.
             for _ in range(max(feed.workers, 1)):
-                samples += _size_of(next(feed), loader)
+                samples += size_of(next(feed)) or 1
         return startup, samples / (time.perf_counter() - start)
     except StopIteration:
         raise ValueError(
@@ -108,15 +122,6 @@ def _trial(loader: DataLoader[Any], seconds: float) -> tuple[float, float]:
         # The loader is ours, so its persistent workers go too, even if a traceback holds on to it.
         loader._iterator = None
         feed.close(persistent_too=True)
-
-
-def _size_of(batch: Any, loader: DataLoader[Any]) -> int:
-    counted, stated = samples_in(batch), _batch_size_of(loader)
-    return min(counted or stated, stated) if stated else counted or 1
-
-
-def _batch_size_of(loader: DataLoader[Any]) -> int | None:
-    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
 
 
 def _loader(
@@ -136,7 +141,8 @@ def _dataset_and_options(source: Any, options: dict[str, Any]) -> tuple[Any, dic
     if "num_workers" in options:
         raise TypeError("The sweep sets num_workers. Give the numbers to try: workers=[0, 2, 4].")
     if not isinstance(source, DataLoader):
-        if not hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):
+        is_dataset = hasattr(source, "__getitem__") or isinstance(source, IterableDataset)
+        if not is_dataset or isinstance(source, str | bytes):
             raise TypeError(
                 f"sweep_workers needs a Dataset or a DataLoader, not a {type(source).__name__}."
             )
@@ -177,7 +183,7 @@ def _usable(cores: list[int]) -> tuple[list[int], list[str]]:
 
 def _samples_in_an_epoch(loader: DataLoader[Any]) -> int | None:
     try:
-        size, batches = _batch_size_of(loader), len(loader)
+        size, batches = SampleCounter(loader).stated, len(loader)
         if loader.batch_size and not isinstance(loader.dataset, IterableDataset):
             return min(batches * loader.batch_size, len(loader.sampler))  # type: ignore[arg-type]
         return batches * size if size else None

@@ -27,6 +27,7 @@ SILENCE = 1_000_000
 QUEUE_LATENCY = 100_000
 # On a CPU, the first part of each stretch inside an operator is dispatch, and not arithmetic.
 DISPATCH_RANGE, DISPATCH_MEDIANS = (10_000, 30_000), 5
+UNKNOWN = np.iinfo(np.int64).min
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Host:
 
 
 def host_of(recording: Recording) -> Host:
-    operators, calls = recording.operators, recording.calls
+    operators, calls = recording.operators + recording.labels, recording.calls
     labels = operators.named(r"^(ProfilerStep|Optimizer\.step#|enumerate\(Data)")
     steps, loader = labels.named("^ProfilerStep"), labels.named("^enumerate")
     # A prefetching thread waits for its loader all the time, and holds nobody up.
@@ -76,12 +77,12 @@ def idle_by_cause(work: Rows, host: Host, window: Spans) -> dict[str, Spans]:
     gaps = without(window, busy)
     # When the work that ends each gap was launched. Before that, the device had nothing to run.
     work, calls = work[np.argsort(work.spans[:, 0], kind="stable")], host.launches
-    returned = np.append(calls.spans[:, 1], -1)[np.searchsorted(calls.links, work.links)]
+    returned = np.append(calls.spans[:, 1], UNKNOWN)[np.searchsorted(calls.links, work.links)]
     launches = np.append(
-        np.where(work.linked_to(calls), returned, -1), window.max() if len(calls) else -1
+        np.where(work.linked_to(calls), returned, UNKNOWN), window.max() if len(calls) else UNKNOWN
     )
     launch = launches[np.searchsorted(work.spans[:, 0], gaps[:, 1])]
-    known, turn = launch >= 0, np.clip(launch, gaps[:, 0], gaps[:, 1])
+    known, turn = launch != UNKNOWN, np.clip(launch, gaps[:, 0], gaps[:, 1])
     starved = union(np.stack([gaps[:, 0], turn], axis=1)[known])
     queued = np.stack([turn, gaps[:, 1]], axis=1)
 
@@ -96,9 +97,12 @@ def idle_by_cause(work: Rows, host: Host, window: Spans) -> dict[str, Spans]:
     return {"data": data, "sync": sync, "overhead": overhead, "other": other}
 
 
-def cpu_time_by_cause(operators: Rows, host: Host) -> dict[str, Spans]:
+def cpu_time_by_cause(recording: Recording, host: Host) -> dict[str, Spans]:
     """For a run with no GPU, where the host does the arithmetic itself."""
-    arithmetic = operators.named(ARITHMETIC)
+    arithmetic, operators = (
+        recording.operators.named(ARITHMETIC),
+        recording.operators + recording.labels,
+    )
     window = hull(host.steps) if len(host.steps) else hull(arithmetic.spans, host.loader)
     pieces = stretches(arithmetic.spans)
     typical = np.median(lengths(pieces)) if len(pieces) else 0

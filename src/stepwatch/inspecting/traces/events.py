@@ -21,12 +21,14 @@ KINDS = {
     "kernel": "kernels",
     **dict.fromkeys(["gpu_memcpy", "memcpy", "gpu_memset", "memset"], "copies"),
     **dict.fromkeys(["cuda_runtime", "cuda_driver", "runtime"], "calls"),
-    **dict.fromkeys(["cpu_op", "operator", "user_annotation", "cpu_function"], "operators"),
+    **dict.fromkeys(["cpu_op", "operator", "cpu_function"], "operators"),
+    "user_annotation": "labels",
     "cuda_profiler_range": "counters",
 }
 # In a live profile: a Python frame, or the profiler's or the driver's own housekeeping.
 NO_OPERATOR = re.compile(r"<|nn\.Module: |.*\(\d+\): |.* (Request|Loading|Full|Flush)$")
-LATEST_MICROSECONDS = 10**15  # from the first event; any more would overflow in nanoseconds
+# Microseconds from the middle event. Beyond a day lies a missing timestamp, written as zero.
+FARTHEST = 86_400 * 10**6
 
 
 class Arguments(msgspec.Struct, frozen=True, gc=False):
@@ -57,12 +59,13 @@ DECODER = msgspec.json.Decoder(Document | list[Event], strict=False)
 
 @dataclass(frozen=True)
 class Recording:
-    """`calls` are the host's calls to CUDA or HIP, and `operators` include labelled ranges."""
+    """`calls` are the host's calls to CUDA or HIP. Older traces file `labels` as operators."""
 
     kernels: Rows
     copies: Rows
     calls: Rows
     operators: Rows
+    labels: Rows
     counters: Rows
     gpus: dict[str, str]
     notices: list[str]
@@ -138,6 +141,8 @@ def _decoded(text: bytearray | str, path: Path) -> Document | list[Event]:
 def _explained(error: Exception, text: str, path: Path) -> files.TraceError:
     if not (position := re.search(r"\(byte (\d+)\)", str(error))):
         return files.truncated(path)
+    if '"ph"' not in text[: int(position[1]) + 2**16]:
+        return files.TraceError(f"{path} is not a trace: it is not one JSON value. {files.EXPORT}")
     line = text.encode().count(b"\n", 0, int(position[1])) + 1
     return files.TraceError(
         f"{path} is damaged near line {line:,}: {error}. Export it again, without with_stack if a "
@@ -165,11 +170,12 @@ def _sorted(
         )
     times = {kind: _times_of(members) for kind, members in kinds.items()}
     starts = np.concatenate([each[0] for each in times.values()])
-    origin = np.floor(starts[np.isfinite(starts)].min(initial=np.inf))
+    starts = np.sort(starts[np.isfinite(starts)])
+    origin = np.floor(starts[len(starts) // 2]) if len(starts) else 0
     words, columns = Words(), {}
     for kind, (start, length) in times.items():
         start = start - origin
-        if not (sound := (length >= 0) & (start + length < LATEST_MICROSECONDS)).all():
+        if not (sound := (length >= 0) & (np.abs(start) + length < FARTHEST)).all():
             notices.append(f"{(~sound).sum():,} {kind} have no usable time, and were left out.")
         pairs = np.rint(1000 * np.stack([start[sound], length[sound]], axis=1)).astype(np.int64)
         pairs[:, 1] += pairs[:, 0]
@@ -187,7 +193,7 @@ def _labels_of(events: list[Event], kind: str, words: Words) -> list[NDArray[np.
     """Their names, places and links."""
     places: list[int | str | None] = [each.tid for each in events]
     links = np.full(len(events), NO_LINK, np.int64)
-    if kind != "operators":
+    if kind not in ("operators", "labels"):
         arguments = [each.args or Arguments() for each in events]
         links[:] = [NO_LINK if each.correlation is None else each.correlation for each in arguments]
         if kind != "calls":

@@ -63,14 +63,14 @@ def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
         lanes = Lanes(host, times)
     else:
         subject = "CPU"
-        lanes = Lanes(host, {subject: causes.cpu_time_by_cause(recording.operators, host)})
+        lanes = Lanes(host, {subject: causes.cpu_time_by_cause(recording, host)})
 
     amounts = Counter({cause: total(each) for cause, each in lanes.times[subject].items()})
     amounts["data"] += amounts.pop("transfer", 0)
     shares = {cause: length / (amounts.total() or 1) for cause, length in amounts.items()}
     bottleneck: Bottleneck = bottleneck_of(shares)
     evidence = f"The time of {'the ' * (not devices)}{subject}: {in_words(shares) or 'none'}."
-    if doubt := _doubt(recording, bottleneck, lanes.times[subject], on_cpu):
+    if doubt := _doubt(recording, bottleneck, on_cpu):
         bottleneck, evidence = "unclear", doubt
         if not devices:
             shares, lanes = {}, Lanes(host, {})
@@ -114,9 +114,7 @@ def _device_time(
     return found, busy | idle
 
 
-def _doubt(
-    recording: events.Recording, bottleneck: str, times: dict[str, Spans], on_cpu: bool
-) -> str | None:
+def _doubt(recording: events.Recording, bottleneck: str, on_cpu: bool) -> str | None:
     """Why the shares cannot be trusted, if they cannot."""
     work = len(recording.kernels) + len(recording.copies)
     if work:
@@ -137,15 +135,18 @@ def _doubt(
             "The machine has a GPU, and only the CPU was recorded. Add ProfilerActivity.CUDA to "
             "the activities, even if the model is on the CPU."
         )
-    elif not any(map(len, times.values())):
-        return "The trace holds no operator that does arithmetic. Profile whole steps."
+    elif not len(recording.operators.named(causes.ARITHMETIC)):
+        return (
+            "The trace holds no operator that does arithmetic. A schedule keeps only its last "
+            "cycle, which may have begun as the loop ended. Give it repeat=1."
+        )
     return None
 
 
 def _outermost(operators: Rows) -> Rows:
     rows = operators.named(r"^aten::")
     order = np.lexsort((-rows.spans[:, 1], rows.spans[:, 0]))
-    reach = np.maximum.accumulate(np.concatenate([[-1], rows.spans[order, 1]]))[:-1]
+    reach = np.maximum.accumulate(np.concatenate([[causes.UNKNOWN], rows.spans[order, 1]]))[:-1]
     return rows[order[rows.spans[order, 1] > reach]]
 
 

@@ -1,6 +1,7 @@
 """The only part of `graph_step` that needs CUDA."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -42,6 +43,18 @@ class CudaGraphs:
         # "thread_local" lets a DataLoader's pin-memory thread carry on. The outer block puts the
         # current stream back, which torch.cuda.graph does not do after a failure.
         capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        with self.aside(), capturing:
+        with _no_collection(), self.aside(), capturing:
             outputs = run()
         return graph.replay, outputs
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """If the garbage collector freed an older graph during a capture, CUDA would abort it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,8 +1,11 @@
 """One captured step: its warm-up, the checks that it passed, and its fixed tensors."""
 
+import pickle
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -60,14 +63,18 @@ class Capture:
         self._guards = [
             slot
             for slot in slots
-            if not slot.changed()
+            if slot.matters()
+            and not slot.changed()
             and (not isinstance(slot.value, Tensor) or memory_of(slot.value) in rehearsal.older)
         ]
         for slot in self._assigned:
             slot.note()
         self.displaced = False  # by an eager call, which assigns tensors of its own
         # The graph holds addresses alone, and must outlive none of them.
-        self._alive = list(rehearsal.older.values())
+        self._alive = [
+            each.untyped_storage() if each.layout == torch.strided else each
+            for each in rehearsal.older.values()
+        ]
 
     def replay(self, inputs: Sequence[Tensor]) -> Any:
         for slot in self._guards:
@@ -90,7 +97,7 @@ def kept(outputs: Any) -> Any:
 def _warm_up(
     run: Callable[[], Any], rehearsal: Rehearsal, slots: Sequence[guards.Slot], device: torch.device
 ) -> None:
-    results = []
+    results, chance = [], _hosts_generators()
     for _ in range(WARM_UPS):
         syncs = find_syncs(lambda: results.append(rehearsal.run(run)), device=device)
         if syncs:
@@ -106,12 +113,21 @@ def _warm_up(
                 "it outside the step, as with a scheduler."
             )
     rehearsal.check_repeats()
+    if _hosts_generators() != chance:
+        raise RuntimeError(
+            "The step draws from Python's or NumPy's random generator, and a replay would repeat "
+            "one draw for good. Draw with torch on the device, or outside the step."
+        )
     for first, last in zip(*map(pytree.tree_leaves, (results[0], results[-1])), strict=True):
         if not isinstance(last, Tensor) and not (isinstance(last, PLAIN) and first == last):
             raise TypeError(
                 f"The step returns a {type(last).__name__}, which a replay cannot fill in. "
                 "Return tensors, or tuples, lists or dicts of them."
             )
+
+
+def _hosts_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _stale(slot: guards.Slot) -> str:

@@ -13,10 +13,19 @@ MISSING = object()
 
 
 class Slot:
-    """A variable, an attribute or an entry of a dict, and what it held when it was noted."""
+    """A variable, an attribute or an entry of a dict, and what it held when it was noted.
 
-    def __init__(self, name: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
-        self.name, self.read, self.write = name, read, write
+    `matters` is asked after the capture, and says whether a later change would concern a replay.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        read: Callable[[], Any],
+        write: Callable[[Any], object] = lambda value: None,
+        matters: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.name, self.read, self.write, self.matters = name, read, write, matters
         self.note()
 
     def note(self) -> None:

@@ -30,7 +30,8 @@ def check_optimizer(optimizer: Optimizer, device: torch.device) -> None:
         if device.type != "cuda" and "capturable" in group and not group.get("fused"):
             raise ValueError(
                 f"{name} reads its count of steps as a Python number, which a replay would freeze. "
-                "Build it with fused=True on a CPU, and capturable=True on a GPU."
+                f"On a CPU, {'pass fused=True' if 'fused' in group else 'use SGD or fused Adam'}. "
+                "On a GPU, pass capturable=True."
             )
         rate = group.get("lr")
         if not isinstance(rate, Tensor):

@@ -5,11 +5,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import count
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from stepwatch.measuring.frames import is_users
 from stepwatch.techniques.graphs.guards import MISSING, Slot, attribute, is_plain
@@ -71,17 +74,30 @@ class _Search:
         elif isinstance(thing, FunctionType):
             self.function(thing)
         elif isinstance(thing, dict):
-            for key in [key for key in thing if key in self._mentions.read]:
+            # If the code names none of its keys, it reaches them in a loop or with **.
+            named = [key for key in thing if key in self._mentions.read]
+            for key in named or (list(thing) if len(thing) <= SHORT else []):
                 self.entry(thing, key, f"{name}[{key!r}]")
         elif isinstance(thing, list | tuple):
             for index, item in enumerate(thing if len(thing) <= SHORT else ()):
-                if isinstance(thing, list) and "append" not in self._mentions.called:  # not a log
+                if isinstance(thing, list):
                     read, write = partial(_item, thing, index), partial(thing.__setitem__, index)
-                    self.keep(thing, index, Slot(f"{name}[{index}]", read, write))
+                    no_log = partial(_has_length, thing, len(thing))
+                    self.keep(thing, index, Slot(f"{name}[{index}]", read, write, no_log))
                 self.visit(item, f"{name}[{index}]")
         elif isinstance(thing, nn.Module):
             self.layer(thing, name)
-        elif hasattr(thing, "__dict__") and not _is_library(thing):
+        elif isinstance(thing, np.ndarray) and thing.size <= SHORT:
+            self.keep(thing, None, Slot(name, lambda: tuple(thing.flat)))
+        elif isinstance(thing, LRScheduler | count):  # The step must not be what advances these.
+            counter = (
+                attribute(thing, "last_epoch", name)
+                if isinstance(thing, LRScheduler)
+                else Slot(name, thing.__repr__)
+            )
+            counter.matters = lambda: False
+            self.keep(thing, None, counter)
+        elif (hasattr(thing, "__dict__") or hasattr(thing, "__slots__")) and not _is_library(thing):
             self.attributes(thing, name, self._mentions)
 
     def function(self, function: FunctionType) -> None:
@@ -106,7 +122,11 @@ class _Search:
                 continue
             if isinstance(found, FunctionType | staticmethod | classmethod):
                 self.visit(getattr(found, "__func__", found), name)
-            elif not key.startswith("__") and (key in vars(owner) or is_plain(found)):
+            elif not key.startswith("__") and (
+                key in getattr(owner, "__dict__", ())
+                or inspect.ismemberdescriptor(found)
+                or is_plain(found)
+            ):
                 self.keep(owner, key, attribute(owner, key, f"{name}.{key}"))
 
     def layer(self, layer: nn.Module, name: str) -> None:
@@ -118,6 +138,8 @@ class _Search:
         if code := getattr(inspect.unwrap(type(layer).forward), "__code__", None):
             mentions.add(_mentions_in(code))
         self.attributes(layer, name, mentions)
+        for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()):
+            self.visit(hook, "a hook")
         for holder in (layer._parameters, layer._buffers, layer._modules):
             for key in holder:
                 self.entry(holder, key, f"{name}.{key}")
@@ -129,8 +151,10 @@ class _Search:
     def optimizer(self, optimizer: Optimizer) -> None:
         name, groups = f"{type(optimizer).__name__}'s", optimizer.param_groups
         # load_state_dict swaps in a new one of these, with new tensors.
+        self._seen[id(optimizer.state)] = optimizer.state
         self.entry(vars(optimizer), "state", f"{name} state")
-        self.keep(groups, None, Slot(f"{name} number of groups", groups.__len__, lambda _: None))
+        self.keep(groups, None, Slot(f"{name} number of groups", groups.__len__))
+        self.keep(optimizer.state, None, Slot(f"{name} number of states", optimizer.state.__len__))
         for group in groups:
             for key in sorted(group.keys() - {"params", "param_names"}):
                 self.entry(group, key, f"{name} {key}")
@@ -158,6 +182,10 @@ def _mentions_in(code: CodeType) -> _Mentions:
 
 def _is_library(thing: object) -> bool:
     return inspect.ismodule(thing) and not is_users(getattr(thing, "__file__", None) or "<frozen")
+
+
+def _has_length(items: list[object], length: int) -> bool:
+    return len(items) == length
 
 
 def _item(items: list[object], index: int) -> object:

@@ -20,16 +20,22 @@ class Notes:
     def __init__(self) -> None:
         self.picked: Tensor | None = None
         self.verified: set[object] = set()
+        self.unproven: set[object] = set()
         self.pending: dict[object, refusals.Agreement] = {}
 
     def settle(self) -> None:
         for kind in list(self.pending):
             # Taken out first, so that a failure is reported once and then checked afresh.
             agreement = self.pending.pop(kind)
-            if agreement.settle():
-                self.verified.add(kind)
-            else:
+            if (proven := agreement.settle()) is None:
                 self.pending[kind] = agreement
+            else:
+                (self.verified if proven else self.unproven).add(kind)
+
+    def wants(self, kind: object) -> bool:
+        """A second try waits while operators are being listed, as in the warm-up for a graph."""
+        later = kind in self.unproven and torch._C._len_torch_dispatch_stack() > 0
+        return not (kind in self.verified or kind in self.pending or later)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Notes, ()
@@ -103,9 +109,14 @@ class TwoPasses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = tensors[: call.input_count]
-        with refusals.watching(call.model, inputs) if call.kind else contextlib.nullcontext():
+        with (
+            refusals.watching(call.model, inputs) if call.kind else contextlib.nullcontext() as seen
+        ):
             leaves, layout = pytree.tree_flatten(call.run(inputs))
         _check_outputs(leaves)
+        if seen:
+            seen.warn_of_kept(tensors_in(leaves))
+        ctx.settings = refusals.settings_of(call.model)
         call.outputs = layout, [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         # Detached, since a view that is made in here could not be changed in place later.
         outputs = tuple(output.detach() for output in tensors_in(leaves))
@@ -123,6 +134,7 @@ class TwoPasses(torch.autograd.Function):
         if not flowing:
             return (None,) * (1 + len(saved))
         _check_grads(call, list(flowing.values()))
+        refusals.check_unchanged(call.model, ctx.settings)
         rows, weights = select(call.selection, _scores(list(flowing.values())), call.count)
         call.notes.picked = rows
 

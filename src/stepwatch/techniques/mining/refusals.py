@@ -1,12 +1,15 @@
 """Refusing a model whose second forward pass would not repeat its first."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from stepwatch.measuring import operators
 from stepwatch.measuring.state import eagerly
@@ -39,12 +42,56 @@ def check_layers(model: nn.Module) -> None:
             )
 
 
+def check_no_cache(model: nn.Module) -> None:
+    if parametrize._cache_enabled and any(map(parametrize.is_parametrized, model.modules())):
+        raise RuntimeError(
+            f"{TWICE}. Inside parametrize.cached(), the second would reuse weights that have no "
+            "graph, and they would not learn. Call the mined model outside that block."
+        )
+
+
+def settings_of(model: nn.Module) -> list[list[Any]]:
+    """Each layer's mode and plain numbers, which have to be the same in both passes."""
+    kinds = (bool, int, float)
+    return [
+        [each for each in vars(layer).values() if type(each) in kinds] for layer in model.modules()
+    ]
+
+
+def check_unchanged(model: nn.Module, earlier: list[list[Any]]) -> None:
+    if (now := settings_of(model)) != earlier:
+        layers = zip(model.named_modules(), now, earlier, strict=False)
+        changed = next((label(*layer) for layer, new, old in layers if new != old), "The model")
+        raise RuntimeError(
+            f"{changed} has had its mode or an attribute changed since the forward pass. {TWICE}, "
+            "during backward. Change it after backward, or pass the value as an argument."
+        )
+
+
 class _Watcher(TorchDispatchMode):
     """Stops an operator that is random or has a side effect, before it runs."""
 
-    def __init__(self, protected: dict[int, str], running: list[str]) -> None:
+    def __init__(
+        self, protected: dict[int, str], running: list[str], inputs: Sequence[Tensor]
+    ) -> None:
         super().__init__()
         self.protected, self.running = protected, running
+        self._inputs = set(map(operators.memory_of, inputs))
+        self._activations: dict[int, tuple[StorageWeakRef, str]] = {}
+
+    def warn_of_kept(self, outputs: Sequence[Tensor]) -> None:
+        """An activation that outlives the pass may be meant for the loss, and has no graph."""
+        returned = set(map(operators.memory_of, outputs))
+        for memory, (storage, layer) in self._activations.items():
+            if memory not in returned and not storage.expired():
+                warnings.warn(
+                    f"{layer} made a tensor that is kept, by an attribute or a hook, and not "
+                    "returned. Under mining, a loss on it gives no gradient. If the loss uses it, "
+                    "return it from forward, with a row for each sample.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+                return
 
     def __torch_dispatch__(
         self, operator: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -61,11 +108,25 @@ class _Watcher(TorchDispatchMode):
                     f"{self.running[-1]} overwrites {what}. {TWICE}, so that would happen twice. "
                     f"Use inplace=False or eval mode there, {ELSEWHERE}."
                 )
-        return operator(*args, **(kwargs or {}))
+        result = operator(*args, **(kwargs or {}))
+        given = set(map(operators.memory_of, operators.tensors_in(arguments)))
+        if given & self._inputs or given & self._activations.keys():
+            for tensor in operators.tensors_in(result):
+                memory = operators.memory_of(tensor)
+                if (
+                    memory not in given
+                    and tensor.is_floating_point()
+                    and tensor.layout == torch.strided
+                ):
+                    self._activations[memory] = (
+                        StorageWeakRef(tensor.untyped_storage()),
+                        self.running[-1],
+                    )
+        return result
 
 
 @contextlib.contextmanager
-def watching(model: nn.Module, inputs: Sequence[Tensor]) -> Iterator[None]:
+def watching(model: nn.Module, inputs: Sequence[Tensor]) -> Iterator[_Watcher]:
     """Refuse, by the layer's name, randomness and side effects in a forward pass inside."""
     owned = [*model.named_parameters(), *model.named_buffers()]
     protected = {operators.memory_of(tensor): repr(name) for name, tensor in owned}
@@ -84,8 +145,8 @@ def watching(model: nn.Module, inputs: Sequence[Tensor]) -> Iterator[None]:
 
                 undo.callback(layer.register_forward_pre_hook(enter, prepend=True).remove)
                 undo.callback(layer.register_forward_hook(leave, always_call=True).remove)
-        with eagerly(), _Watcher(protected, running):
-            yield
+        with eagerly(), _Watcher(protected, running, inputs) as watcher:
+            yield watcher
 
 
 class Agreement:
@@ -97,22 +158,28 @@ class Agreement:
     def __init__(self, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
         pairs = [(a.float(), b.detach().float()) for a, b in zip(first, second, strict=True)]
         differs = torch.stack([(a - b).norm() > TOLERANCE * a.norm() for a, b in pairs]).any()
-        self._arrival = None
-        if differs.is_cuda:
-            self._agrees = (~differs).to("cpu", non_blocking=True)
-            self._arrival = torch.cuda.current_stream(differs.device).record_event()
-        else:
-            self._agrees = ~differs if differs.is_meta else (~differs).to("cpu")
-
-    def settle(self) -> bool:
-        """Raise if they differ. Otherwise, say whether the answer has arrived."""
-        if self._arrival is not None and not self._arrival.query():
-            return False
-        torch._assert_async(
-            self._agrees,
-            f"{TWICE}, and those rows got other outputs than at first. So the model mixes its "
-            "rows, or its first dimension is not the samples (batch_first=False?), or an input "
-            "that all the rows share happens to have as many rows as the batch. Mine a part of "
-            "the model that treats each row alone, and keep a shared input as a buffer.",
+        # Where every row has the same output, as behind a zeroed head, mixing would not show.
+        telling = torch.stack([(a != a[:1]).any() for a, _ in pairs]).any() | (len(first[0]) == 1)
+        answers, self._arrival = torch.stack([differs, telling]), None
+        self._answers = (
+            answers if answers.is_meta else answers.to("cpu", non_blocking=answers.is_cuda)
         )
-        return True
+        if answers.is_cuda:
+            self._arrival = torch.cuda.current_stream(answers.device).record_event()
+
+    def settle(self) -> bool | None:
+        """Raise if they differ. Otherwise say whether that proves anything, or None for not yet."""
+        if self._arrival is not None and not self._arrival.query():
+            return None
+        # The answer is on the host, so this is no sync, and no part of a watched step.
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            real = type(self._answers) is Tensor and not self._answers.is_meta
+            differs, telling = self._answers.tolist() if real else (False, True)
+        if differs:
+            raise RuntimeError(
+                f"{TWICE}, and those rows got other outputs than at first. So the model mixes its "
+                "rows, or its first dimension is not the samples (batch_first=False?), or an input "
+                "that all the rows share happens to have as many rows as the batch. Mine a part of "
+                "the model that treats each row alone, and keep a shared input as a buffer."
+            )
+        return bool(telling)

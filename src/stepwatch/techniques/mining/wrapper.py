@@ -85,6 +85,7 @@ class Mined(nn.Module):
         if max(count, 1) >= rows:
             return model(*args, **kwargs)
 
+        refusals.check_no_cache(model)
         call = Call(model, (args, kwargs), max(count, 1), self.selection, self._notes)
         parameters = [holder[name] for holder, name in call.slots]
         if any(isinstance(each, nn.UninitializedParameter) for each in parameters):
@@ -93,9 +94,9 @@ class Mined(nn.Module):
             self._notes.settle()
             kind = (
                 tuple((each.ndim, call.is_batch(each)) for each in inputs),
-                tuple((id(each), each.training, _rate_of(each)) for each in model.modules()),
+                tuple((id(each), each.training, _rates_of(each)) for each in model.modules()),
             )
-            if kind not in self._notes.verified and kind not in self._notes.pending:
+            if self._notes.wants(kind):
                 refusals.check_layers(model)
                 call.kind = kind
         outputs = TwoPasses.apply(call, *inputs, *parameters)
@@ -144,10 +145,9 @@ class Mined(nn.Module):
         return f"Mined({self.wrapped!r}, fraction={self.fraction}, selection={self.selection!r})"
 
 
-def _rate_of(layer: nn.Module) -> object:
-    """A dropout rate, which a schedule may raise from zero after the first call was verified."""
-    rate = vars(layer).get("p", vars(layer).get("dropout"))
-    return rate != 0 if isinstance(rate, Real) else None
+def _rates_of(layer: nn.Module) -> tuple[str, ...]:
+    """A schedule may raise a dropout rate from zero after the first call was verified."""
+    return tuple(name for name, value in vars(layer).items() if type(value) is float and value)
 
 
 def _checked_fraction(fraction: Any) -> float:
