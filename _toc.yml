@@ -9,10 +9,18 @@ parts:
       - file: notebooks/01_async_timing
       - file: notebooks/02_fair_comparisons
       - file: notebooks/03_debug_api_myths
+      - file: notebooks/04_reading_a_profile
   - caption: Speed up the step
     chapters:
       - file: notebooks/05_per_example_gradients
       - file: notebooks/06_amp_and_tf32
+      - file: notebooks/07_hard_sample_mining
+      - file: notebooks/08_cuda_graphs
+  - caption: The whole run
+    chapters:
+      - file: notebooks/09_data_loading
+      - file: notebooks/10_filling_the_gpu
+      - file: notebooks/12_diagnose_your_own
   - caption: Look up
     chapters:
       - file: book/evidence
