@@ -1,6 +1,6 @@
 """Gather the wheels that an offline node needs to test and record the book.
 
-The node brings its own torch, numpy, scipy, pandas, matplotlib and scikit-learn.
+The node brings its own torch, numpy, scipy, pandas, matplotlib, scikit-learn and Lightning.
 """
 
 import argparse
@@ -13,8 +13,19 @@ from pathlib import Path
 from book._tools.checkout import ROOT, WHEELS
 
 NEEDED = ["ipykernel", "nbclient", "pytest", "msgspec", "nvidia-ml-py"]
-# For the clipping benchmark. They come without their dependencies, since the node has torch.
-ALONE = ["opacus", "opt-einsum"]
+# For the clipping benchmark and the sweeps. They come without their dependencies, since the node
+# has torch, and for the sweeps Lightning.
+ALONE = [
+    "opacus",
+    "opt-einsum",
+    "hydra-core",
+    "hydra-submitit-launcher",
+    "omegaconf",
+    "submitit",
+    "cloudpickle",
+]
+# Hydra's parser is pure Python, and is published only as source.
+BUILT = "antlr4-python3-runtime==4.9.3"
 # pip matches these tags exactly, so each glibc version has to be listed.
 LINUX_TAGS = ["manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014", "manylinux1"]
 
@@ -31,8 +42,10 @@ def main() -> None:
     command += ["--constraint", str(ROOT / "requirements.txt")]
     folder = options.root / WHEELS
     with tempfile.TemporaryDirectory() as fresh:
-        for packages in (NEEDED, ["--no-deps", *ALONE]):
-            if subprocess.run([*command, "--dest", fresh, *packages]).returncode:
+        steps = [[*command, "--dest", fresh, *each] for each in (NEEDED, ["--no-deps", *ALONE])]
+        steps += [[sys.executable, "-m", "pip", "wheel", "--quiet", "--wheel-dir", fresh, BUILT]]
+        for step in steps:
+            if subprocess.run(step).returncode:
                 sys.exit(
                     f"pip could not get the wheels, so {folder} is as it was. See its message."
                 )

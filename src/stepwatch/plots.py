@@ -160,7 +160,9 @@ def slowdowns(
 def plain_log_ticks(axis: Axis) -> None:
     """Label a logarithmic axis 1, 2, 5, 10 and not with powers of ten."""
     low, high = sorted(axis.get_view_interval())
-    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 500 else (1,)))
+    subs = (1, 2, 5) if high / low < 500 else (1,)
+    narrow = ticker.MaxNLocator(6, steps=[1, 2, 5, 10])
+    axis.set_major_locator(narrow if high / low < 4 else ticker.LogLocator(subs=subs))
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.10g}"))
     axis.set_minor_formatter(ticker.NullFormatter())
 

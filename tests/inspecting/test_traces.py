@@ -101,6 +101,15 @@ def test_the_wait_before_the_only_step_counts(read):
     assert (trace.bottleneck, trace.busy_seconds) == ("data", trace.span_seconds)
 
 
+def test_a_backlog_from_before_the_recording_is_not_idle_time(read):
+    run = Run()
+    run.free += 90_000
+    run.steps(made.compute).sync()
+    trace = read(run)
+    assert trace.bottleneck == "compute"
+    assert trace.shares["compute"] > 0.99
+
+
 def test_a_prefetching_threads_wait_is_not_the_loops(read):
     run = Run().steps(made.overhead)
     run.now -= 4000

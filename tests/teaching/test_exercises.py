@@ -139,6 +139,22 @@ MISTAKES = {
         ("torch.OutOfMemoryError", "RuntimeError", "A bug"),
         ("size // 2", "size", "last size that worked"),
     ],
+    "scaling-efficiency": [
+        ("sum(samples) / max(seconds)", "sum(n / t for n, t in zip(samples, seconds))", "slowest"),
+        ("len(samples) * alone", "alone", "100% efficient"),
+    ],
+    "quiet-accumulation": [
+        (
+            "with model.no_sync():\n            model(part)",
+            "loss = model(part)\n        with model.no_sync():\n            loss",
+            "forward pass inside",
+        ),
+        (
+            "    model(parts[-1])",
+            "    with model.no_sync():\n        model(parts[-1])",
+            "drift apart",
+        ),
+    ],
     "overall-gain": [
         ("1 / (1 - share + share / speedup)", "share * speedup", "rest would remain"),
         ("1 / (1 - share + share / speedup)", "1 - share + share / speedup", "whole loop"),
@@ -201,6 +217,7 @@ def test_the_solution_passes_and_an_untouched_cell_does_not_raise(name):
 @pytest.mark.parametrize(
     ("name", "old", "new", "hint"), [(name, *m) for name, ms in MISTAKES.items() for m in ms]
 )
+@pytest.mark.filterwarnings("ignore:Profiler won't be using warmup")
 def test_a_mistake_earns_its_hint(name, old, new, hint):
     feedback = feedback_on(name, EXERCISES[name][1].replace(old, new))
     assert feedback.status == "not yet"

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwatch.inspecting.diagnosis.experiments import Evidence
+from stepwatch.inspecting.traces import spans
+from stepwatch.inspecting.traces.result import Trace
 from stepwatch.inspecting.verdict import bottleneck_of
 from stepwatch.measuring.display import format_seconds
 from stepwatch.measuring.notices import switch_notices
 
 WORTH_SAYING = 0.1  # of the time
+LONG_PAUSE = 200_000  # nanoseconds
 # What was seen, what to try, and the chapter that explains it.
 Said = tuple[str, str, str]
 DEBUGGING, LOADING, PROFILES = "Debug-API myths", "Data loading", "Reading a profile"
@@ -169,7 +172,9 @@ def _data(found: Evidence) -> Said:
 
 def _overhead(found: Evidence) -> Said:
     trace = found.trace
-    if trace is None or trace.shares["other"] > trace.shares["overhead"]:
+    if trace is None or _outside_operators(trace) > 0.5 * (
+        trace.shares["other"] + trace.shares["overhead"]
+    ):
         evidence = "The step spends long stretches in code that is no PyTorch operator."
         advice = "Log, save and compute metrics less often. A profile with stacks shows the lines."
         return evidence, advice, PROFILES
@@ -181,6 +186,13 @@ def _overhead(found: Evidence) -> Said:
         evidence = "The step calls many small operators."
         advice = "Raise the batch size, batch what Python loops over, and use a fused optimizer."
     return evidence, advice, "CUDA graphs"
+
+
+def _outside_operators(trace: Trace) -> float:
+    """The share of the steps' time in pauses that are too long to be Python calling PyTorch."""
+    host = trace._lanes.host
+    pauses = spans.lengths(spans.without(spans.union(host.steps), host.working))
+    return float(pauses[pauses > LONG_PAUSE].sum() / (spans.total(host.steps) or 1))
 
 
 def _sync(found: Evidence) -> Said:

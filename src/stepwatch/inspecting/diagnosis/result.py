@@ -108,8 +108,8 @@ class Diagnosis:
 
 
 def _ceiling(gain: float | None) -> str:
-    if gain is None:
-        return ""
+    if gain is None or gain < 1.05:
+        return "" if gain is None else ", little to gain"
     return (
         f", over {LARGEST_GAIN}× to gain"
         if gain > LARGEST_GAIN

@@ -72,7 +72,8 @@ def busy_by_kind(kernels: Rows, copies: Rows) -> dict[str, Spans]:
     return {"compute": compute, "communication": communication, "transfer": transfer}
 
 
-def idle_by_cause(work: Rows, host: Host, window: Spans) -> dict[str, Spans]:
+def idle_by_cause(work: Rows, host: Host, window: Spans, before: Spans) -> dict[str, Spans]:
+    """`before` is the part of the window before any device's first work."""
     busy = union(work.spans)
     gaps = without(window, busy)
     # When the work that ends each gap was launched. Before that, the device had nothing to run.
@@ -90,10 +91,12 @@ def idle_by_cause(work: Rows, host: Host, window: Spans) -> dict[str, Spans]:
     lead = _lost_lead(without(starved, host.waits), within(host.waits, busy))
     # A host that waits long for an idle device is waiting for something that was not recorded.
     waking = within(gaps, host.waits)
-    sync = without(union(lead, waking[lengths(waking) <= SILENCE]), data)
+    sync = without(union(lead, waking[lengths(waking) <= SILENCE]), data, before)
     latency = queued[known & (lengths(queued) <= QUEUE_LATENCY)]
     overhead = without(union(without(starved, host.silent), latency), data, sync)
-    other = without(gaps, data, sync, overhead)
+    # If the first work was queued and had to wait, the device was busy from before the recording.
+    backlog = queued[known & (gaps[:, 1] == work.spans[0, 0]) & (lengths(queued) > QUEUE_LATENCY)]
+    other = without(gaps, data, sync, overhead, within(backlog, before))
     return {"data": data, "sync": sync, "overhead": overhead, "other": other}
 
 

@@ -100,8 +100,9 @@ def _device_time(
     recording: events.Recording, place: int, host: causes.Host, span: Spans, window: Spans
 ) -> tuple[DeviceTime, dict[str, Spans]]:
     kernels, copies = (rows[rows.places == place] for rows in (recording.kernels, recording.copies))
+    before = union(np.array([[window.min(), span.min()]]))
     busy = causes.busy_by_kind(kernels, copies)
-    idle = causes.idle_by_cause(kernels + copies, host, window)
+    idle = causes.idle_by_cause(kernels + copies, host, window, before)
     running = union(*busy.values())
     found = DeviceTime(
         busy_seconds=_seconds(running),

@@ -42,7 +42,9 @@ def draw(lanes: Lanes, ax: Axes | None, step: int | None) -> Axes:
     for place, row in enumerate(rows.values()):
         pixels = np.ones((COLUMNS, 3))
         for cause, spans in row.items():
-            pixels -= _cover(spans, edges)[:, None] * (1 - np.array(to_rgb(LOOKS[cause][1])))
+            # Work is drawn darker than its share of a pixel, or a short kernel would vanish.
+            cover = _cover(spans, edges).clip(0) ** (0.4 if cause in BUSY else 1)
+            pixels -= cover[:, None] * (1 - np.array(to_rgb(LOOKS[cause][1])))
         box = (0, width, place + 0.4, place - 0.4)
         ax.imshow(pixels.clip(0, 1)[None], extent=box, aspect="auto")
     if step is None and len(host.steps) <= 50:

@@ -17,6 +17,7 @@ from stepwatch.teaching.exercises import (
     hard_sample_mining,
     per_example_gradients,
     reading_a_profile,
+    sweeps_and_clusters,
 )
 
 # Each takes an answer, and returns a hint if it is wrong or None if it is right.
@@ -33,6 +34,7 @@ CHECKS = {
         cuda_graphs,
         data_loading,
         filling_the_gpu,
+        sweeps_and_clusters,
         diagnose_your_own,
     )
     for name, judge in chapter.CHECKS.items()

@@ -1,0 +1,219 @@
+"""A Lightning callback that logs throughput, the wait for data, utilisation and memory."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from stepwatch.inspecting.batches import SampleCounter
+from stepwatch.inspecting.monitor import ResourceMonitor, mean_of, peak_of
+from stepwatch.inspecting.throughput import FORMAT, ThroughputMeter, Window
+from stepwatch.measuring.arguments import check_count
+from stepwatch.measuring.extras import require
+
+# Lightning has two names, and a Trainer takes only callbacks from its own.
+_OLDER_NAME = "lightning.pytorch" not in sys.modules and (
+    sys.modules.get("pytorch_lightning")
+    or (not find_spec("lightning") and find_spec("pytorch_lightning"))
+)
+if not TYPE_CHECKING and _OLDER_NAME:
+    from pytorch_lightning import Callback, Trainer
+else:
+    require("stepwatch.lightning", "lightning")
+    from lightning.pytorch import Callback, Trainer
+
+__all__ = ["ThroughputLogger"]
+
+FETCH = "train_dataloader_next"  # what Lightning calls the wait for a batch, to its profiler
+MONITOR_SECONDS = 1.0
+
+
+class ThroughputLogger(Callback):
+    """Log a training run's speed to each of the Trainer's loggers, once for each window.
+
+    Validation, the time between epochs and the warm-up are left out. Each ``fit``, resumed or not,
+    warms up afresh. With several ranks, add it on all of them.
+
+    Args:
+        window: The number of batches between two waits for the device. Under gradient
+            accumulation, each part is a batch.
+        warmup: The number of batches to leave out at first.
+        samples: Gives the size of a batch. The default is its tensors' first dimension.
+
+    Attributes:
+        history: The metrics of each window of the last ``fit``, with no ``throughput/`` in front.
+    """
+
+    def __init__(
+        self, *, window: int = 50, warmup: int = 5, samples: Callable[[Any], int] | None = None
+    ) -> None:
+        self._window, self._warmup = check_count(window, "window"), check_count(warmup, "warmup", 0)
+        if samples is not None and not callable(samples):
+            raise TypeError("samples must be a function of a batch, such as `lambda b: len(b[0])`.")
+        self._samples = samples
+        self.history: list[dict[str, float]] = []
+        self._total = 0
+        self._run: _Run | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        total = self._total
+        if run := self._run:  # In the middle of a window, the other ranks are taken to match ours.
+            total += run.ranks * (run.meter.total_samples - run.reported)
+        return {"format": FORMAT, "total_samples": total}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        meter = ThroughputMeter()
+        meter.load_state_dict(state_dict)
+        self._total = meter.total_samples
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        self.history = []
+        self._size_of = self._samples or SampleCounter(trainer.train_dataloader)
+        self._run = _Run(trainer, self._window, self._warmup)
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
+        # Counted now, since the step may take the batch apart.
+        if (count := self._size_of(batch)) is None:
+            raise TypeError(
+                f"This batch, a {type(batch).__name__}, holds no tensor to take its size from. "
+                "Say how to count it: ThroughputLogger(samples=len)."
+            )
+        self._count = count
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if run := self._run:
+            run.meter.update(self._count, run.waited)
+            run.waited = 0.0
+            self._report(trainer, run)
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        if self._run:
+            self._run.resume()
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        if self._run:
+            self._run.pause()
+
+    def on_validation_start(self, *_: Any) -> None:
+        if self._run:  # Outside a fit, and in its sanity check, there is none.
+            self._run.pause()
+
+    def on_validation_end(self, *_: Any) -> None:
+        if self._run:
+            self._run.resume()
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        if run := self._run:
+            run.close()
+            self._report(trainer, run)
+            self._total, self._run = self.state_dict()["total_samples"], None
+
+    def on_exception(self, *_: Any) -> None:
+        if run := self._run:
+            self._total, self._run = self.state_dict()["total_samples"], None
+            # The device may be what failed, and the first error is the one to show.
+            with contextlib.suppress(RuntimeError):
+                run.close()
+
+    def _report(self, trainer: Trainer, run: "_Run") -> None:
+        if len(run.meter.windows) == len(self.history):
+            return
+        own = run.figures_of(run.meter.windows[-1])
+        ranks = [list(own.values())]
+        if run.ranks > 1:
+            figures = torch.tensor(
+                ranks[0], dtype=torch.float64, device=trainer.strategy.root_device
+            )
+            ranks = trainer.strategy.all_gather(figures).tolist()
+        columns = dict(zip(own, zip(*ranks, strict=True), strict=True))
+        self._total += round(sum(columns.pop("new")))
+        # The slowest rank sets the pace, and one that waits for data holds up the rest.
+        samples, seconds = sum(columns.pop("samples")), max(columns.pop("seconds"))
+        metrics = {"samples_per_second": samples / seconds, "total_samples": float(self._total)}
+        metrics["seconds"] = seconds
+        for name, values in columns.items():
+            if known := [value for value in values if not math.isnan(value)]:
+                is_mean = name in ("cpu_cores", "gpu_utilisation")
+                metrics[name] = sum(known) / len(known) if is_mean else max(known)
+        self.history.append(metrics)
+        if trainer.is_global_zero:
+            step = trainer.fit_loop.epoch_loop._batches_that_stepped  # as self.log does
+            for logger in trainer.loggers:
+                logger.log_metrics({f"throughput/{k}": v for k, v in metrics.items()}, step)
+
+
+class _Run:
+    """One rank's instruments, for the length of one fit."""
+
+    def __init__(self, trainer: Any, window: int, warmup: int) -> None:
+        device, self.ranks = trainer.strategy.root_device, trainer.world_size
+        self.waited, self.reported, self._read = 0.0, 0, 0
+        self._pause: contextlib.ExitStack | None = None
+        with contextlib.ExitStack() as stack:
+            self._monitor = stack.enter_context(
+                ResourceMonitor(interval=MONITOR_SECONDS, device=device)
+            )
+            self.meter = stack.enter_context(
+                ThroughputMeter(warmup=warmup, window=window, device=device)
+            )
+            self._listen(trainer.profiler, stack)
+            self._stack = stack.pop_all()
+
+    def pause(self) -> None:
+        if self._pause is None:
+            self._pause, self._paused_at = contextlib.ExitStack(), len(self._monitor.readings)
+            self._pause.enter_context(self.meter.paused())
+
+    def resume(self) -> None:
+        if self._pause is not None:
+            pause, self._pause = self._pause, None
+            del self._monitor.readings[self._paused_at :]
+            pause.close()
+
+    def close(self) -> None:
+        with self._stack:
+            self.resume()
+
+    def figures_of(self, window: Window) -> dict[str, float]:
+        """NaN where there is no reading, so that every rank sends the same list."""
+        readings = self._monitor.readings[self._read :]
+        self._read += len(readings)
+        new, self.reported = self.meter.total_samples - self.reported, self.meter.total_samples
+        memory, gpu_memory = (peak_of(readings, name) for name in ("memory", "gpu_memory"))
+        figures = {
+            "new": new,
+            "samples": window.samples,
+            "seconds": window.seconds,
+            "waiting_share": window.waited / window.seconds,
+            "cpu_cores": mean_of(readings, "cores"),
+            "memory_gib": memory and memory / 2**30,
+            "gpu_utilisation": mean_of(readings, "gpu_utilisation"),
+            "gpu_memory_gib": gpu_memory and gpu_memory / 2**30,
+        }
+        return {name: math.nan if value is None else value for name, value in figures.items()}
+
+    def _listen(self, profiler: Any, stack: contextlib.ExitStack) -> None:
+        """No hook brackets the fetch alone: logging and checkpoints come between batches too."""
+
+        def wrap(name: str, sign: int) -> None:
+            original = getattr(profiler, name)
+
+            def timed(action_name: str) -> None:
+                original(action_name)
+                if action_name.endswith(FETCH):
+                    self.waited += sign * time.perf_counter()
+
+            had_its_own = name in vars(profiler)
+            setattr(profiler, name, timed)
+            if had_its_own:
+                stack.callback(setattr, profiler, name, original)
+            else:
+                stack.callback(delattr, profiler, name)
+
+        wrap("start", -1)
+        wrap("stop", +1)

@@ -1,0 +1,1 @@
+"""A training script under Hydra, its results, and a timed DDP run."""

@@ -1,0 +1,24 @@
+"""python -m stepwatch.teaching.cluster [experiment=NAME] [cluster=slurm] [SETTING=A,B ...]"""
+
+import os
+import sys
+from pathlib import Path
+
+from stepwatch.measuring.extras import require
+
+
+def main() -> None:
+    try:
+        require("The sweep", "hydra", "hydra_plugins", "submitit", "lightning", "sklearn", "PIL")
+    except ModuleNotFoundError as error:
+        sys.exit(str(error))
+    import hydra
+
+    from stepwatch.teaching.cluster import job
+
+    os.environ[job.OUR_GPUS] = os.environ.get("CUDA_VISIBLE_DEVICES", job.ALL)
+    hydra.main(str(Path(__file__).with_name("conf")), "config", "1.3")(lambda c: job.run(c))()
+
+
+if __name__ == "__main__":
+    main()

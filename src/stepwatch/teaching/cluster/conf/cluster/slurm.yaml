@@ -1,0 +1,11 @@
+# @package _global_
+defaults:
+  - override /hydra/launcher: submitit_slurm
+
+hydra:
+  launcher:
+    timeout_min: 10 # Keep it over two minutes longer than `timeout`.
+    cpus_per_task: 2
+    mem_gb: 3
+    gres: null # such as gpu:1, or gpu:a100:1
+    partition: null

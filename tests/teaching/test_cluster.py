@@ -1,0 +1,141 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+
+from stepwatch.teaching.cluster import ddp, results
+
+SWEEP = [sys.executable, "-m", "stepwatch.teaching.cluster", "seconds=0.05", "batch_size=4"]
+
+
+def sweep(folder, overrides, before=()):
+    command = [*before, *SWEEP, f"results={folder}", *overrides.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=400)
+    assert list(folder.rglob(results.NAME)), done.stdout + done.stderr
+    return done, results.gather(folder)
+
+
+def test_local_jobs_take_turns_and_those_that_fail_lose_nothing_else(tmp_path, device):
+    done, found = sweep(tmp_path, f"algorithm=typo,train timeout=0.01,200 device={device.type}")
+    frame = found.to_frame()
+    assert frame["status"].tolist() == ["timed out", "failed", "timed out", "ok"]
+    assert "algorithm must be one of train, no_op" in frame["reason"][1]
+    assert (frame["started"][1:].to_numpy() >= frame["ended"][:-1].to_numpy()).all()
+    assert (done.returncode, "samples/s" in done.stdout) == (1, True)
+    good = frame.iloc[-1]
+    assert good["samples_per_second"] > 0 < good["held_out_loss"]
+    assert (
+        (good["hardware"] == torch.cuda.get_device_name())
+        if device.type == "cuda"
+        else "core" in good["hardware"]
+    )
+    logged = pd.read_csv(tmp_path / good["job"] / "csv-0/metrics.csv")
+    assert logged["throughput/total_samples"].max() == good["total_samples"]
+    assert not [
+        each for each in psutil.process_iter(["cmdline"]) if str(tmp_path) in str(each.info)
+    ]
+
+
+def why_no_slurm():
+    os.environ["PATH"] += f"{os.pathsep}/usr/sbin"
+    tools = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare")
+    if missing := [name for name in tools if not shutil.which(name)]:
+        return f"needs {', '.join(missing)}; see .ci/run"
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        return "needs root, to make a network namespace"
+    return None
+
+
+def test_a_sweep_runs_on_a_real_slurm(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.environ["PATH"])
+    if reason := why_no_slurm():
+        (pytest.fail if os.environ.get("STEPWATCH_REQUIRE_SLURM") else pytest.skip)(reason)
+    packed = "hydra.launcher.tasks_per_node=2 hydra.launcher.cpus_per_task=1"
+    with tempfile.TemporaryDirectory() as short:  # A socket's path has a length limit.
+        cluster = ["unshare", "--net", sys.executable, Path(__file__).with_name("slurm.py"), short]
+        _, found = sweep(tmp_path, f"cluster=slurm algorithm=no_op cores=2,1 {packed}", cluster)
+        assert not [each for each in psutil.process_iter(["cmdline"]) if short in str(each.info)]
+    frame = found.to_frame()
+    assert frame["launcher"].tolist() == ["slurm"] * 4
+    assert frame["task"].tolist() == [0, 1, 0, 1]
+    assert frame["status"].tolist() == ["failed", "failed", "ok", "ok"]
+    assert "this task has only 1" in frame["reason"][0]
+    assert found.jobs()["samples_per_second"].iloc[1] == frame["samples_per_second"].sum() > 0
+
+
+def write(folder, job, task=0, tasks=1, status="ok", rate=10.0, **settings):
+    (folder / job).mkdir(exist_ok=True, parents=True)
+    fields = {"experiment": "one", "gres": None, "launcher": "local", "reason": "", "started": 0}
+    metrics = {"samples_per_second": rate, "waiting_share": 0.5} if status == "ok" else {}
+    own = {"task": task, "tasks": tasks, "status": status, "settings": settings, "metrics": metrics}
+    results.update(folder / job / f"result-{task}.json", **fields, **own)
+
+
+def test_gathering_adds_packed_tasks_and_hides_no_failure(tmp_path):
+    for task in (0, 1):
+        write(tmp_path, "a/2", task, 2, workers=2)
+        write(tmp_path, "a/3", task, 2, status=["ok", "failed"][task], workers=3)
+    write(tmp_path, "a/4", 0, 2, workers=4)
+    write(tmp_path, "a/10", workers=10)
+    write(tmp_path, "a/11")
+    (tmp_path / "a/11/result-0.json").write_text('{"format": 2}')
+    found = results.gather(tmp_path)
+    jobs = found.jobs()
+    assert jobs["status"].tolist() == ["ok", "failed", "unfinished", "ok", "unreadable"]
+    assert jobs["samples_per_second"].fillna(0).tolist() == [20, 0, 0, 10, 0]
+    assert "Upgrade stepwatch" in repr(found)
+    first, _ = found.plot().axes
+    assert first.get_yticklabels()[0].get_text() == "workers=2 tasks=2"
+    assert [each.get_text() for each in first.texts][:2] == ["20.0 (50% waiting)", "failed"]
+
+
+def test_a_folder_with_no_result_is_explained(tmp_path):
+    with pytest.raises(ValueError, match="holds no result"):
+        results.gather(tmp_path)
+
+
+def test_a_runs_rate_is_its_samples_over_its_time():
+    windows = [{"samples_per_second": 10, "seconds": 3, "memory_gib": 2}]
+    windows += [{"samples_per_second": 50, "seconds": 1}]
+    assert results.over_windows(windows) == {
+        "samples_per_second": 20,
+        "seconds": 4,
+        "memory_gib": 2,
+    }
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.cuda)])
+def test_two_ranks_run_under_torchrun_and_listen_on_loopback_only(backend, monkeypatch):
+    if backend == "gloo":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    elif torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    addresses, done = set(), threading.Event()
+
+    def watch():
+        while not done.wait(0.1):
+            ours = {each.pid for each in psutil.Process().children(recursive=True)}
+            open_ = psutil.net_connections("tcp")
+            addresses.update(
+                each.laddr.ip for each in open_ if each.pid in ours and each.status == "LISTEN"
+            )
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        run = ddp.launch(rounds=1)
+    finally:
+        done.set()
+        watcher.join()
+    assert addresses in ({"127.0.0.1"}, {"::1"})
+    assert (run["backend"], len(run["seconds"]["DDP"][0])) == (backend, 2)
+    assert run["bytes"] == [4 * run["model_bytes"], run["model_bytes"]]
+    assert run["gradient_error"] < 1e-4
