@@ -20,11 +20,13 @@ parts:
     chapters:
       - file: notebooks/09_data_loading
       - file: notebooks/10_filling_the_gpu
+      - file: notebooks/11_sweeps_and_clusters
       - file: notebooks/12_diagnose_your_own
   - caption: Look up
     chapters:
       - file: book/evidence
       - file: book/reference
+      - file: book/sweeps
       - file: book/benchmarks
       - file: book/recording
       - file: book/contributing

@@ -1,7 +1,8 @@
 """Trustworthy timing for PyTorch: the package behind the book Measure Twice."""
 
-import importlib
 from typing import TYPE_CHECKING
+
+from stepwatch.measuring import lazy
 
 if TYPE_CHECKING:
     from stepwatch.inspecting.diagnosis.diagnose import diagnose as diagnose
@@ -47,12 +48,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'stepwatch' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"stepwatch.{_HOMES[name]}"), name)
-        return globals()[name]
+    __getattr__ = lazy.getter(globals(), _HOMES)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_HOMES})

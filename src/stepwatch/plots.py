@@ -122,7 +122,12 @@ def bars(ax: Axes, samples: Mapping[str, ArrayLike]) -> None:
         low, high = found.interval if math.isfinite(found.interval[1]) else (found.value,) * 2
         ax.barh(name, found.value, 0.7, color=SKY)
         ax.plot([low, high], [name, name], color="black", linewidth=1)
-        ax.text(high, ax.yaxis.convert_units(name), f"  {significant(found.value)}", va="center")
+        look: dict[str, Any] = {
+            "textcoords": "offset points",
+            "va": "center",
+            "bbox": {"color": "white", "pad": 0},
+        }
+        ax.annotate(significant(found.value), (high, ax.yaxis.convert_units(name)), (6, 0), **look)
     ax.yaxis.set_inverted(True)
     ax.margins(x=0.15)
 

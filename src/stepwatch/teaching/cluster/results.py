@@ -101,7 +101,9 @@ class Results:
                 ax.bar_label(bars, [_note(job) for job in jobs.itertuples()], padding=3, size=8.5)
                 ax.set_yticks(range(len(jobs)), _labels(jobs), parse_math=False)
                 ax.set_title(str(name), parse_math=False)
-                ax.set(xlim=(0, 1.45 * (rates.max() or 1)), ylim=(len(jobs) - 0.5, -0.5))
+                ax.set(xlim=(0, 1.7 * (rates.max() or 1)), ylim=(len(jobs) - 0.5, -0.5))
+                if not rates.max():
+                    ax.set_xticks([])
             ax.set_xlabel("samples per second, over all of a job's tasks, from one run each")
         return figure
 
