@@ -60,6 +60,16 @@ def test_the_budget_is_kept(clock, load, step):
     assert 5 < clock.now <= 10 + load + step
 
 
+def test_the_budget_allows_for_work_that_is_only_queued(clock, monkeypatch):
+    monkeypatch.setattr(experiments, "wait_for", lambda devices: clock.synchronize())
+    found = sw.diagnose(
+        lambda batch: clock.launch(0.06, cost=0.001), Loader(clock, 1e-4), seconds=3
+    )
+    assert clock.idle_at <= 3
+    assert found.loop_seconds == pytest.approx(0.06, rel=0.01)
+    assert not found.notices
+
+
 def test_with_no_time_for_a_profile_it_says_so_and_does_not_guess(clock):
     found = sw.diagnose(stepper(clock, 5), Loader(clock, 0.01), seconds=1)
     assert (found.bottleneck, found.steps) == ("unclear", 2)

@@ -101,9 +101,12 @@ def test_the_wait_before_the_only_step_counts(read):
     assert (trace.bottleneck, trace.busy_seconds) == ("data", trace.span_seconds)
 
 
-def test_a_backlog_from_before_the_recording_is_not_idle_time(read):
+@pytest.mark.parametrize("ends_in_the_trace", [False, True])
+def test_a_backlog_from_before_the_recording_is_not_idle_time(read, ends_in_the_trace):
     run = Run()
     run.free += 90_000
+    if ends_in_the_trace:
+        run.add("kernel", "gemm", run.free - 500, 500, pid=0)
     run.steps(made.compute).sync()
     trace = read(run)
     assert trace.bottleneck == "compute"

@@ -144,7 +144,8 @@ class Experiments:
         for batch, waited in self._waiting("loader and step together"):
             self._train(batch)
             count, waits, last = count + 1, waits + waited, time.perf_counter()
-            late = last - start - seconds
+            # A GPU's queue lets the host run far ahead, so the steps' own time counts too.
+            late = max(last - start, count * self._found.step) - seconds
             if (late > 0 and count % burst == 0) or late > seconds / 2:
                 break
         if count:

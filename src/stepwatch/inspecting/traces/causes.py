@@ -94,8 +94,10 @@ def idle_by_cause(work: Rows, host: Host, window: Spans, before: Spans) -> dict[
     sync = without(union(lead, waking[lengths(waking) <= SILENCE]), data, before)
     latency = queued[known & (lengths(queued) <= QUEUE_LATENCY)]
     overhead = without(union(without(starved, host.silent), latency), data, sync)
-    # If the first work was queued and had to wait, the device was busy from before the recording.
-    backlog = queued[known & (gaps[:, 1] == work.spans[0, 0]) & (lengths(queued) > QUEUE_LATENCY)]
+    # If the first work was launched well before it ran, or before the recording began, then the
+    # device was busy until then with work that was not recorded.
+    first = (gaps[:, 1] == work.spans[0, 0]) & (len(calls) > 0)
+    backlog = union(queued[first & (lengths(queued) > QUEUE_LATENCY)], gaps[first & ~known])
     other = without(gaps, data, sync, overhead, within(backlog, before))
     return {"data": data, "sync": sync, "overhead": overhead, "other": other}
 

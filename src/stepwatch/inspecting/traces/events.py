@@ -170,8 +170,9 @@ def _sorted(
         )
     times = {kind: _times_of(members) for kind, members in kinds.items()}
     starts = np.concatenate([each[0] for each in times.values()])
-    starts = np.sort(starts[np.isfinite(starts)])
-    origin = np.floor(starts[len(starts) // 2]) if len(starts) else 0
+    starts = starts[np.isfinite(starts)]
+    middle = len(starts) // 2
+    origin = np.floor(np.partition(starts, middle)[middle]) if len(starts) else 0
     words, columns = Words(), {}
     for kind, (start, length) in times.items():
         start = start - origin
@@ -179,7 +180,9 @@ def _sorted(
             notices.append(f"{(~sound).sum():,} {kind} have no usable time, and were left out.")
         pairs = np.rint(1000 * np.stack([start[sound], length[sound]], axis=1)).astype(np.int64)
         pairs[:, 1] += pairs[:, 0]
-        columns[kind] = *(each[sound] for each in _labels_of(kinds[kind], kind, words)), pairs
+        # An operator's thread matters only in older traces, where it may be a label.
+        labels = _labels_of(kinds[kind], kind, words, kind != "operators" or not kinds["labels"])
+        columns[kind] = *(each[sound] for each in labels), pairs
     rows = {kind: Rows(words.texts(), *each) for kind, each in columns.items()}
     return Recording(**rows, gpus=gpus, notices=notices)
 
@@ -189,14 +192,21 @@ def _times_of(events: list[Event]) -> tuple[NDArray[np.float64], NDArray[np.floa
     return np.array(starts, dtype=float), np.array(lengths, dtype=float)
 
 
-def _labels_of(events: list[Event], kind: str, words: Words) -> list[NDArray[np.int64]]:
+def _labels_of(
+    events: list[Event], kind: str, words: Words, threads: bool
+) -> list[NDArray[np.int64]]:
     """Their names, places and links."""
-    places: list[int | str | None] = [each.tid for each in events]
-    links = np.full(len(events), NO_LINK, np.int64)
-    if kind not in ("operators", "labels"):
-        arguments = [each.args or Arguments() for each in events]
-        links[:] = [NO_LINK if each.correlation is None else each.correlation for each in arguments]
-        if kind != "calls":
-            pairs = zip(events, arguments, strict=True)
-            places = [event.pid if its.device is None else its.device for event, its in pairs]
-    return [words.numbers_of([each.name for each in events]), words.numbers_of(places), links]
+    places = links = np.full(len(events), NO_LINK, np.int64)
+    if kind in ("kernels", "copies", "calls"):
+        nothing = Arguments()
+        arguments = [each.args or nothing for each in events]
+        numbers = [NO_LINK if each.correlation is None else each.correlation for each in arguments]
+        links = np.array(numbers, np.int64)
+    if kind in ("kernels", "copies"):
+        pairs = zip(events, arguments, strict=True)
+        places = words.numbers_of(
+            [one.pid if its.device is None else its.device for one, its in pairs]
+        )
+    elif threads:
+        places = words.numbers_of([each.tid for each in events])
+    return [words.numbers_of([each.name for each in events]), places, links]

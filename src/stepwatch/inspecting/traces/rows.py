@@ -61,11 +61,17 @@ class Rows:
         return self[self.match(pattern)]
 
     def linked_to(self, others: "Rows") -> NDArray[np.bool_]:
-        return np.isin(self.links, others.links[others.links != NO_LINK])
+        return _among(self.links, others.links[others.links != NO_LINK])
 
     def beside(self, others: "Rows") -> "Rows":
         """Those on a thread or a device that one of the others is on."""
-        return self[np.isin(self.places, others.places)]
+        return self[_among(self.places, others.places)]
 
     def _columns(self) -> tuple[NDArray[np.int64], ...]:
         return self.names, self.places, self.links, self.spans
+
+
+def _among(values: NDArray[np.int64], others: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Several times as fast as np.isin for scattered numbers."""
+    others = np.sort(others)
+    return np.searchsorted(others, values, "right") > np.searchsorted(others, values, "left")

@@ -26,7 +26,7 @@ def hull(*parts: Spans) -> Spans:
 
 
 def without(spans: Spans, *others: Spans) -> Spans:
-    return within(spans, _outside(union(*others)))
+    return _outside(union(_outside(spans), *others))
 
 
 def within(spans: Spans, others: Spans) -> Spans:
