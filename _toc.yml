@@ -5,18 +5,21 @@ parts:
     chapters:
       - file: book/setup
   - caption: Measure
+    numbered: 1
     chapters:
       - file: notebooks/01_async_timing
       - file: notebooks/02_fair_comparisons
       - file: notebooks/03_debug_api_myths
       - file: notebooks/04_reading_a_profile
   - caption: Speed up the step
+    numbered: 1
     chapters:
       - file: notebooks/05_per_example_gradients
       - file: notebooks/06_amp_and_tf32
       - file: notebooks/07_hard_sample_mining
       - file: notebooks/08_cuda_graphs
   - caption: The whole run
+    numbered: 1
     chapters:
       - file: notebooks/09_data_loading
       - file: notebooks/10_filling_the_gpu

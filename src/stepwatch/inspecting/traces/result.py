@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 FORMAT = 1
-SHOWN_KERNELS, NAME_LENGTH = 5, 60
+SHOWN_KERNELS, NAME_LENGTH = 5, 50
 
 
 @dataclass(frozen=True)
