@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import stepwatch.lightning
 from book._tools.checkout import ROOT
-from stepwatch.inspecting import throughput
+from stepwatch.inspecting import monitor, throughput
 from stepwatch.lightning import ThroughputLogger
 from stepwatch.teaching.simulated import SimulatedDevice
 
@@ -107,6 +107,35 @@ def test_only_the_fetch_counts_as_waiting(fake):
     trainer = fit(callback, Model(fake), Rows(fake, 48, 0.75), also=[Chore()], max_epochs=1)
     assert column(callback, "waiting_share")[0] == pytest.approx(2 * 6 / (2 * (6 + 2) + 0.25))
     assert not {"start", "stop"} & vars(trainer.profiler).keys()
+
+
+def test_starting_the_loader_is_waiting_and_starting_validation_is_not_training(fake):
+    class SlowStart(DataLoader):
+        def __iter__(self):
+            fake.spend(1)
+            return super().__iter__()
+
+    class Saves(lightning.Callback):
+        def on_validation_end(self, *_):
+            fake.spend(50)
+
+    callback = ThroughputLogger(window=4, warmup=4)
+    options = {"max_epochs": 3, "val_check_interval": 2, "accelerator": "cpu", "logger": False}
+    trainer = lightning.Trainer(callbacks=[callback, Saves()], **options, **QUIET)
+    trainer.fit(Model(fake), SlowStart(Rows(fake), 8), SlowStart(Rows(fake, 8), 8))
+    assert column(callback, "samples_per_second") == [14, 14]
+    assert column(callback, "waiting_share") == [0.5, 0.5]
+    assert "run" not in vars(trainer.fit_loop.epoch_loop.val_loop)
+
+
+def test_utilisation_leaves_out_the_warm_up_and_validation(fake, monkeypatch):
+    # The process is busy only in the quarter-second steps.
+    model, callback = Model(fake, first=60), ThroughputLogger(warmup=1)
+    monkeypatch.setattr(monitor, "time", SimpleNamespace(perf_counter=fake.clock))
+    monkeypatch.setattr(stepwatch.lightning, "MONITOR_SECONDS", 600)
+    monkeypatch.setattr(monitor.ResourceMonitor, "_cpu_seconds", lambda _: 0.25 * model.global_step)
+    fit(callback, model, Rows(fake), validate=True, max_epochs=2)
+    assert column(callback, "cpu_cores") == [1]
 
 
 def test_a_resumed_run_carries_its_total_on_and_not_into_its_rate(fake, tmp_path):

@@ -5,13 +5,14 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from stepwatch.inspecting.batches import SampleCounter
-from stepwatch.inspecting.monitor import ResourceMonitor, mean_of, peak_of
+from stepwatch.inspecting.monitor import ResourceMonitor, cores_of, mean_of, peak_of
 from stepwatch.inspecting.throughput import FORMAT, ThroughputMeter, Window
 from stepwatch.measuring.arguments import check_count
 from stepwatch.measuring.extras import require
@@ -84,28 +85,21 @@ class ThroughputLogger(Callback):
                 "Say how to count it: ThroughputLogger(samples=len)."
             )
         self._count = count
+        if self._run:
+            self._run.got_batch()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if run := self._run:
-            run.meter.update(self._count, run.waited)
-            run.waited = 0.0
+            run.count(self._count)
             self._report(trainer, run)
 
     def on_train_epoch_start(self, *_: Any) -> None:
         if self._run:
-            self._run.resume()
+            self._run.begin_epoch()
 
     def on_train_epoch_end(self, *_: Any) -> None:
         if self._run:
             self._run.pause()
-
-    def on_validation_start(self, *_: Any) -> None:
-        if self._run:  # Outside a fit, and in its sanity check, there is none.
-            self._run.pause()
-
-    def on_validation_end(self, *_: Any) -> None:
-        if self._run:
-            self._run.resume()
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         if run := self._run:
@@ -152,7 +146,9 @@ class _Run:
 
     def __init__(self, trainer: Any, window: int, warmup: int) -> None:
         device, self.ranks = trainer.strategy.root_device, trainer.world_size
-        self.waited, self.reported, self._read = 0.0, 0, 0
+        self._waited, self.reported, self._read = 0.0, 0, 0
+        self._warming = warmup
+        self._epoch_began: float | None = None  # until its first batch has come
         self._pause: contextlib.ExitStack | None = None
         with contextlib.ExitStack() as stack:
             self._monitor = stack.enter_context(
@@ -161,19 +157,39 @@ class _Run:
             self.meter = stack.enter_context(
                 ThroughputMeter(warmup=warmup, window=window, device=device)
             )
-            self._listen(trainer.profiler, stack)
+            # No hook brackets the fetch alone: logging and checkpoints come between batches too.
+            _wrap(stack, trainer.profiler, "start", partial(self._fetching, -1))
+            _wrap(stack, trainer.profiler, "stop", partial(self._fetching, +1))
+            # Validation starts its loader before its first hook, and saves after its last.
+            _wrap(stack, trainer.fit_loop.epoch_loop.val_loop, "run", self._validating)
             self._stack = stack.pop_all()
+
+    def begin_epoch(self) -> None:
+        self.resume()
+        self._epoch_began = time.perf_counter()
+
+    def got_batch(self) -> None:
+        if self._epoch_began is not None:  # Starting the loader is a wait for data too.
+            self._waited, self._epoch_began = time.perf_counter() - self._epoch_began, None
+
+    def count(self, samples: int) -> None:
+        self.meter.update(samples, self._waited)
+        self._waited, self._warming = 0.0, self._warming - 1
+        if not self._warming:
+            self._read = self._monitor._read()
 
     def pause(self) -> None:
         if self._pause is None:
-            self._pause, self._paused_at = contextlib.ExitStack(), len(self._monitor.readings)
+            self._pause = contextlib.ExitStack()
             self._pause.enter_context(self.meter.paused())
+            self._paused_at = self._monitor._read()
 
     def resume(self) -> None:
         if self._pause is not None:
             pause, self._pause = self._pause, None
+            pause.close()  # This waits for what the pause queued, so it comes first.
+            self._monitor._read()
             del self._monitor.readings[self._paused_at :]
-            pause.close()
 
     def close(self) -> None:
         with self._stack:
@@ -190,30 +206,33 @@ class _Run:
             "samples": window.samples,
             "seconds": window.seconds,
             "waiting_share": window.waited / window.seconds,
-            "cpu_cores": mean_of(readings, "cores"),
+            "cpu_cores": cores_of(readings),
             "memory_gib": memory and memory / 2**30,
             "gpu_utilisation": mean_of(readings, "gpu_utilisation"),
             "gpu_memory_gib": gpu_memory and gpu_memory / 2**30,
         }
         return {name: math.nan if value is None else value for name, value in figures.items()}
 
-    def _listen(self, profiler: Any, stack: contextlib.ExitStack) -> None:
-        """No hook brackets the fetch alone: logging and checkpoints come between batches too."""
+    def _fetching(self, sign: int, original: Callable[[str], None], action_name: str) -> None:
+        original(action_name)
+        if action_name.endswith(FETCH):
+            self._waited += sign * time.perf_counter()
 
-        def wrap(name: str, sign: int) -> None:
-            original = getattr(profiler, name)
+    def _validating(self, original: Callable[[], Any]) -> Any:
+        self.pause()
+        try:
+            return original()
+        finally:
+            if self._epoch_began is None:
+                self.resume()
+            else:  # A resumed epoch can begin with validation.
+                self.begin_epoch()
 
-            def timed(action_name: str) -> None:
-                original(action_name)
-                if action_name.endswith(FETCH):
-                    self.waited += sign * time.perf_counter()
 
-            had_its_own = name in vars(profiler)
-            setattr(profiler, name, timed)
-            if had_its_own:
-                stack.callback(setattr, profiler, name, original)
-            else:
-                stack.callback(delattr, profiler, name)
-
-        wrap("start", -1)
-        wrap("stop", +1)
+def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, original)
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, partial(wrapper, original))

@@ -74,7 +74,7 @@ def test_a_sweep_runs_on_a_real_slurm(tmp_path, monkeypatch):
 def write(folder, job, task=0, tasks=1, status="ok", rate=10.0, **settings):
     (folder / job).mkdir(exist_ok=True, parents=True)
     fields = {"experiment": "one", "gres": None, "launcher": "local", "reason": "", "started": 0}
-    metrics = {"samples_per_second": rate, "waiting_share": 0.5} if status == "ok" else {}
+    metrics = {"samples_per_second": rate, "waiting_share": 0.5 * task} if status == "ok" else {}
     own = {"task": task, "tasks": tasks, "status": status, "settings": settings, "metrics": metrics}
     results.update(folder / job / f"result-{task}.json", **fields, **own)
 
@@ -95,6 +95,13 @@ def test_gathering_adds_packed_tasks_and_hides_no_failure(tmp_path):
     first, _ = found.plot().axes
     assert first.get_yticklabels()[0].get_text() == "workers=2 tasks=2"
     assert [each.get_text() for each in first.texts][:2] == ["20.0 (50% waiting)", "failed"]
+
+
+def test_hardware_that_differs_is_named_beside_the_settings(tmp_path):
+    for job, hardware in enumerate(["H100", "Xeon, 2 cores"]):
+        write(tmp_path, str(job), workers=job)
+        results.update(tmp_path / f"{job}/result-0.json", machine={"hardware": hardware})
+    assert "workers=0 hardware=H100" in repr(results.gather(tmp_path))
 
 
 def test_a_folder_with_no_result_is_explained(tmp_path):

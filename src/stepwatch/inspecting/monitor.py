@@ -59,8 +59,7 @@ class ResourceMonitor:
     @property
     def cores(self) -> float | None:
         """The mean number of cores that this process and its workers kept busy."""
-        long_enough = sum(each.seconds for each in self.readings) >= SHORTEST
-        return mean_of(self.readings, "cores") if long_enough else None
+        return cores_of(self.readings)
 
     @property
     def gpu_utilisation(self) -> float | None:
@@ -81,7 +80,7 @@ class ResourceMonitor:
         if self._thread is not None:
             raise RuntimeError("This monitor is running already. Use one `with monitor:`.")
         self._process, self._stop = psutil.Process(), threading.Event()
-        self._gpu, self._watched = Gpu(None), False
+        self._gpu, self._watched, self._lock = Gpu(None), False, threading.Lock()
         self._find_gpu()
         self._time, self._used = time.perf_counter(), self._cpu_seconds()
         self._thread = threading.Thread(target=self._run, name="stepwatch monitor", daemon=True)
@@ -142,7 +141,13 @@ class ResourceMonitor:
             device: torch.device | None = self._device or next(iter(accelerators_in_use()), None)
             self._gpu, self._watched = Gpu(device), device is not None
 
-    def _read(self) -> None:
+    def _read(self) -> int:
+        """Take a reading now, from any thread. Returns how many there are."""
+        with self._lock:
+            self._add_reading()
+            return len(self.readings)
+
+    def _add_reading(self) -> None:
         self._find_gpu()
         now, used = time.perf_counter(), self._cpu_seconds()
         seconds, spent = now - self._time, max(0.0, used - self._used)
@@ -160,6 +165,12 @@ class ResourceMonitor:
             with contextlib.suppress(psutil.Error):
                 seconds += sum(process.cpu_times()[:4])
         return seconds
+
+
+def cores_of(readings: list[Reading]) -> float | None:
+    return (
+        mean_of(readings, "cores") if sum(each.seconds for each in readings) >= SHORTEST else None
+    )
 
 
 def mean_of(readings: list[Reading], name: str) -> float | None:

@@ -5,6 +5,7 @@ a hang is only a result.
 """
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from stepwatch.teaching.cluster import results
 
 OUR_GPUS, ALL = "STEPWATCH_VISIBLE_GPUS", "all"
+WARNING_SECONDS = 200  # Slurm signals a job two or three minutes before its limit.
 
 
 def run(config: DictConfig) -> None:
@@ -34,6 +36,7 @@ def run(config: DictConfig) -> None:
         if gpus == ALL:
             del environment["CUDA_VISIBLE_DEVICES"]
     path = Path(hydra.runtime.output_dir, f"result-{task}.json")
+    started = time.time()
     results.update(
         path,
         experiment=hydra.job.name,
@@ -42,7 +45,7 @@ def run(config: DictConfig) -> None:
         gres=hydra.launcher.get("gres"),
         task=task,
         tasks=tasks,
-        started=time.time(),
+        started=started,
         status="unfinished",
         reason="It is still running, or was killed.",
     )
@@ -57,12 +60,16 @@ def run(config: DictConfig) -> None:
                 *log.read_text(errors="replace").splitlines(),
             ]
             results.update(path, status="failed", reason=last[0 if status < 0 else -1])
+        elif results.read(path)["status"] == "unfinished":  # Lightning takes SIGTERM quietly.
+            results.update(path, status="stopped", reason="It was told to end, as by scancel.")
     except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
         _stop(child)
         results.update(path, status="timed out", reason=f"It ran for over {config.timeout} s.")
     except BaseException as error:  # the scheduler's own limit, a pre-emption or Ctrl-C
         _stop(child)
-        status = "timed out" if "timed-out" in str(error) else "stopped"
+        # submitit's message calls any signal a time-out if the limit is short.
+        limit = 60 * hydra.launcher.get("timeout_min", math.inf) - WARNING_SECONDS
+        status = "timed out" if time.time() - started > limit else "stopped"
         results.update(path, status=status, reason=str(error) or "It was interrupted.")
         raise
     finally:

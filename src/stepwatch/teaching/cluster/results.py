@@ -28,6 +28,7 @@ COLUMNS = [
     "ended",
 ]
 METRICS = ["samples_per_second", "waiting_share", "held_out_loss"]
+ADDED = ["samples_per_second", "total_samples", "cpu_cores", "memory_gib"]
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -72,13 +73,14 @@ class Results:
         return self._frame.copy()
 
     def jobs(self) -> "pd.DataFrame":
-        """One row per job. Packed tasks' rates are added, and count only if they all finished."""
+        """One row per job. Packed tasks give their sum or their worst, and only if all finished."""
         frame = self._frame.sort_values("status", key=lambda status: status == "ok", kind="stable")
         groups = frame.groupby("job", sort=False)
         jobs = groups.head(1).set_index("job").drop(columns="task")
         short = (jobs["status"] == "ok") & (groups.size().reindex(jobs.index) < jobs["tasks"])
         jobs.loc[short, ["status", "reason"]] = "unfinished", "Some tasks left no result."
-        jobs["samples_per_second"] = groups["samples_per_second"].sum()
+        for name in jobs.columns.difference(COLUMNS):
+            jobs[name] = groups[name].sum(min_count=1) if name in ADDED else groups[name].max()
         jobs.loc[jobs["status"] != "ok", METRICS] = float("nan")
         return jobs.loc[self._frame["job"].unique()]
 
@@ -160,6 +162,9 @@ def _row(path: Path, folder: Path) -> dict[str, Any]:
 def _labels(jobs: "pd.DataFrame") -> list[str]:
     """The settings that differ, or the hardware if none does."""
     names = [name for name in SETTINGS if jobs[name].nunique(dropna=False) > 1]
+    kinds = {each.split(",")[0] for each in jobs["hardware"].dropna()}  # without the core count
+    if names and "device" not in names and len(kinds) > 1:
+        names.append("hardware")  # or its effect would pass for a setting's
     if not names:
         return [each if isinstance(each, str) else "hardware unknown" for each in jobs["hardware"]]
     rows = jobs[names].convert_dtypes().astype(object).fillna("null").itertuples(index=False)
