@@ -109,7 +109,10 @@ def test_where_nothing_can_be_pinned_only_the_real_core_count_is_reported(monkey
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_fresh_workers_run_and_a_notebooks_class_is_explained(method):
     done = run_script(f"""
-import multiprocessing, psutil, torch, stepwatch as sw
+import multiprocessing.queues, time, psutil, torch, stepwatch as sw
+# A queue's thread that is slow to end, as on a busy machine.
+Queue, feed = multiprocessing.queues.Queue, multiprocessing.queues.Queue._feed
+Queue._feed = staticmethod(lambda *arguments: (feed(*arguments), time.sleep(1.5)))
 class Mine(list):
     pass
 options = dict(workers=[1], seconds=0.01, rounds=1, multiprocessing_context="{method}")

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from multiprocessing import forkserver, resource_tracker
@@ -15,6 +16,7 @@ from multiprocessing.connection import Connection
 from types import FunctionType
 from typing import Any
 
+FEEDER_SECONDS = 5
 WAY_OUT = (
     "Define it at the top level of a .py file and import it from there (in a notebook, "
     "%%writefile makes one). Or sweep workers=[0] alone, or on Linux pass "
@@ -74,6 +76,8 @@ def no_helpers_left() -> Iterator[None]:
         multiprocessing.get_start_method(True),
     )
 
+    threads = set(threading.enumerate())
+
     def started() -> list[Any]:
         return [each for each in absent if any(getattr(each, name, None) for name in helpers)]
 
@@ -87,6 +91,11 @@ def no_helpers_left() -> Iterator[None]:
         multiprocessing.set_start_method(method, force=True)  # Spawning fixes it, if it was open.
         # Stopping a helper waits for every child that uses it, such as one that a dataset keeps.
         if started() and set(multiprocessing.active_children()) <= children:
+            # A queue's thread ends in its own time. A semaphore that it freed later would start
+            # the tracker again.
+            for thread in set(threading.enumerate()) - threads:
+                if thread.name == "QueueFeederThread":
+                    thread.join(FEEDER_SECONDS)
             gc.collect()  # The queues' semaphores tell the tracker when they are freed.
             for helper in started():
                 helper._stop()
