@@ -3,13 +3,19 @@ NODE_PYTHON ?= 3.12
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: book test record lab lint bench wheels take-in
+.PHONY: book kit address test record lab lint bench wheels take-in
 
 # Sphinx forgets a warning on an incremental build, so the site is always built afresh.
 book: $(READY)
 	rm -rf _build/html _build/.doctrees _build/jupyter_execute
 	$(BIN)/jupyter-book build . --warningiserror --keep-going --quiet
 	@echo "The book is at _build/html/index.html"
+
+kit: book
+	$(BIN)/python -m book._tools.kit
+
+address: $(READY)
+	$(BIN)/python -m book._tools.address $(if $(URL),"$(URL)")
 
 test: $(READY)
 	STEPWATCH_QUICK=1 $(BIN)/python -m pytest tests notebooks \
@@ -33,7 +39,8 @@ wheels: $(READY)
 	$(BIN)/python -m book._tools.wheels --python $(NODE_PYTHON)
 
 take-in: $(READY)
-	$(BIN)/python -m book._tools.take_in "$(or $(ARCHIVE),$(error Name it: make take-in ARCHIVE=FILE))"
+	$(BIN)/python -m book._tools.take_in \
+		"$(or $(NOTEBOOK),$(ARCHIVE),$(error Name it: make take-in NOTEBOOK=FILE, or ARCHIVE=FILE))"
 
 $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

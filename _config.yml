@@ -14,6 +14,9 @@ sphinx:
     book._tools.site: .
   recursive_update: true
   config:
+    # Set with `make address URL=https://github.com/OWNER/REPO`. It adds the Colab buttons.
+    github_address: ""
+    html_copy_source: false # Each chapter offers a notebook that runs alone instead.
     html_static_path: [book/_static]
     html_css_files: [book.css]
     mathjax_path: mathjax/tex-svg.js # A local copy, so that the site works offline.
@@ -23,5 +26,6 @@ sphinx:
     napoleon_use_ivar: true
     html_theme_options:
       navbar_persistent: [] # Without this, the theme's menu button is dead at phone width.
+      use_download_button: false
       logo:
         text: Measure Twice

@@ -8,6 +8,8 @@ ROOT = Path(__file__).resolve().parents[2]
 NOTEBOOKS = Path("notebooks")
 RECORDS = Path("book/records")
 WHEELS = Path(".whl")
+# In the built site:
+DOWNLOADS, SLIDES = "downloads", "slides"
 
 
 class BookError(Exception):

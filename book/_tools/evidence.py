@@ -40,14 +40,22 @@ def chapter_section(notebook: Notebook, records: Sequence[Record]) -> str:
     return f"## On other hardware\n\n{body}"
 
 
-def coverage(records: Sequence[Record]) -> str:
-    """A sentence on where the book has been run."""
-    if not records:
-        return "The claims have not yet been checked on any hardware."
-    names = "; ".join(escape(record["hardware"]) for record in records)
-    warning = " **No GPU has been recorded yet, so the book's CUDA paths have not been run.**"
-    on_gpu = any(record["gpu"] for record in records)
-    return f"The claims have been checked on: {names}.{'' if on_gpu else warning}"
+def coverage(notebooks: Sequence[Notebook], records: Sequence[Record]) -> str:
+    """A table of the hardware that has run each chapter."""
+    rows = ["| Hardware | Has run chapters | With torch |", "| --- | --- | --- |"]
+    codes = {notebook.name: notebook.code_hash for notebook in notebooks}
+    for record in records:
+        runs = {name: run for name, run in record["chapters"].items() if name in codes}
+        numbers = (f"{int(name[:2])}{'†' * (runs[name]['code'] != codes[name])}" for name in runs)
+        versions = sorted({run["versions"]["torch"].partition("+")[0] for run in runs.values()})
+        hardware = escape(record["hardware"]) + ("" if record["gpu"] else ", no GPU")
+        rows.append(f"| {hardware} | {', '.join(numbers)} | {', '.join(versions)} |")
+    table = "\n".join(rows)
+    remarks = ["A † marks a run from before the chapter's code last changed."] * ("†" in table)
+    on_gpu = {name for record in records if record["gpu"] for name in record["chapters"]}
+    if unrun := [f"*{each.title}*" for each in notebooks if each.name not in on_gpu]:
+        remarks.append(f"**No GPU has been recorded** for {', '.join(unrun)}.")
+    return f"{table}\n\n{' '.join(remarks)}"
 
 
 def claims_table(notebook: Notebook, records: Sequence[Record]) -> str:

@@ -11,6 +11,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
+from book._tools import first_cell
 from book._tools.checkout import BookError
 from book._tools.stored import Notebook
 from stepwatch.teaching.chapter import QUICK_VARIABLE
@@ -39,7 +40,8 @@ def execute(path: Path, seconds: float) -> Notebook:
     try:
         with client.setup_kernel(env=environment, cleanup_kc=True):
             for index, cell in enumerate(notebook.node.cells):
-                client.execute_cell(cell, index, execution_count=client.code_cells_executed + 1)
+                if not first_cell.is_one(cell):  # Recording should never install anything.
+                    client.execute_cell(cell, index, client.code_cells_executed + 1)
     except CellExecutionError as error:
         raise BookError(re.sub(r"\x1b\[[\d;]*m", "", str(error))) from None
     except DeadKernelError:

@@ -1,5 +1,6 @@
 """A chapter's notebook with its stored outputs: reading, checking and replacing them."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import nbformat
 
+from book._tools import first_cell
 from book._tools.checkout import BookError, check_format, write_atomically
 from book._tools.fingerprint import code_hash, digest
 from stepwatch.measuring import claims
@@ -19,22 +21,47 @@ PYTHON_WARNING = re.compile(r":\d+: \w*Warning: ")
 
 
 class Notebook:
-    """`source` names the file in errors."""
+    """`source` names the file in errors. `code_cells` leaves out the cell that sets it up."""
 
     def __init__(self, content: bytes, source: Path) -> None:
         self.source = source
         try:
             self.node = nbformat.reads(content.decode("utf-8-sig"), as_version=4)
-            self.code_cells = [cell for cell in self.node.cells if cell.cell_type == "code"]
+            self.code_cells = [cell for cell in self.body if cell.cell_type == "code"]
         except (ValueError, AttributeError, KeyError, nbformat.ValidationError) as error:
             raise BookError(f"{source} is not a valid notebook: {error}. Restore it.") from None
 
     @classmethod
     def read(cls, path: Path) -> "Notebook":
-        return cls(path.read_bytes(), path)
+        try:
+            return cls(path.read_bytes(), path)
+        except OSError as error:
+            raise BookError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
     def write(self, path: Path) -> None:
-        write_atomically(path, (nbformat.writes(self.node) + "\n").encode())
+        write_atomically(path, self.content)
+
+    @property
+    def content(self) -> bytes:
+        return f"{nbformat.writes(self.node)}\n".encode()
+
+    @property
+    def body(self) -> list[Any]:
+        """Every cell but the one that sets the notebook up."""
+        return [cell for cell in self.node.cells if not first_cell.is_one(cell)]
+
+    def open_with(self, cell: Any) -> None:
+        self.node.cells = [cell, *self.body]
+
+    @property
+    def exercises(self) -> list[tuple[Any, Any]]:
+        """Each exercise's cell, and the one after it with the hint and the solution."""
+        pairs = itertools.pairwise(self.node.cells)
+        return [pair for pair in pairs if "exercise" in pair[0].metadata.get("tags", [])]
+
+    @property
+    def prose(self) -> str:
+        return "\n\n".join(cell.source for cell in self.node.cells if cell.cell_type == "markdown")
 
     @property
     def name(self) -> str:
@@ -42,8 +69,7 @@ class Notebook:
 
     @property
     def title(self) -> str:
-        prose = "\n".join(cell.source for cell in self.node.cells if cell.cell_type == "markdown")
-        heading = re.search(r"^# (.+)", prose, re.MULTILINE)
+        heading = re.search(r"^# (.+)", self.prose, re.MULTILINE)
         return heading[1] if heading else self.name
 
     @property
@@ -55,7 +81,12 @@ class Notebook:
 
     @property
     def claims(self) -> list[claims.Claim]:
-        return [claims.Claim(**data) for data in self._carried(claims.MIME_TYPE, claims.FORMAT)]
+        carried = self._carried(claims.MIME_TYPE, claims.FORMAT)
+        return [claims.Claim(**{key: it[key] for key in it if key != "run"}) for it in carried]
+
+    @property
+    def runs_of_claims(self) -> set[str | None]:
+        return {data.get("run") for data in self._carried(claims.MIME_TYPE, claims.FORMAT)}
 
     @property
     def run(self) -> dict[str, Any] | None:

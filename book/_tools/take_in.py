@@ -1,19 +1,42 @@
-"""Take in the archive from an offline node: its record, its notebooks' outputs and its logs."""
+"""Take in a run from elsewhere: a notebook that you ran, or the archive from an offline node."""
 
 import argparse
 import sys
+from collections import Counter
 from pathlib import Path
 
 from book._tools import archive
-from book._tools.checkout import NOTEBOOKS, RECORDS, ROOT, BookError, write_atomically
+from book._tools.checkout import (
+    NOTEBOOKS,
+    RECORDS,
+    ROOT,
+    BookError,
+    find_chapters,
+    write_atomically,
+)
+from book._tools.reader_run import record_from
 from book._tools.records import merge_record, parse_record, read_records
 from book._tools.stored import Notebook, adopt_outputs
 
 LOGS = Path("_build/node-logs")
 
 
+def take_in_notebook(path: Path, root: Path) -> None:
+    """Its results enter the record. The chapter's stored outputs stay as they are."""
+    read_records(root / RECORDS)
+    record = record_from(Notebook.read(path), [*map(Notebook.read, find_chapters(root))])
+    written = merge_record(root / RECORDS, record)
+    [(name, entry)] = record["chapters"].items()
+    if parse_record(written.read_bytes(), written)["chapters"][name] != entry:
+        print(f"{written.name} already has a later run of {name}, and keeps it.")
+        return
+    verdicts = Counter(claim["verdict"] for claim in entry["claims"])
+    print(f"{name} on {record['hardware']}:", ", ".join(f"{v}: {n}" for v, n in verdicts.items()))
+    print(f"It is in {written.relative_to(root)}. Please contribute that file.")
+
+
 def take_in(path: Path, root: Path) -> bool:
-    """Returns whether every step on the node went well."""
+    """An archive's record, outputs and logs. Returns whether every step on the node went well."""
     steps, members = archive.unpack(path)
 
     def inside(folder: Path, suffix: str) -> dict[Path, bytes]:
@@ -51,11 +74,14 @@ def take_in(path: Path, root: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("archive", type=Path)
+    parser.add_argument("file", type=Path, help="an .ipynb file, or the node's .zip")
     parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
     options = parser.parse_args()
     try:
-        if not take_in(options.archive, options.root):
+        path = options.file.expanduser()
+        if ".ipynb" in path.name.lower():  # Some browsers add .txt or .json to it.
+            take_in_notebook(path, options.root)
+        elif not take_in(path, options.root):
             sys.exit("Some steps did not finish on the node. What did finish has been taken in.")
     except BookError as error:
         sys.exit(str(error))

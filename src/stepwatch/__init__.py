@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from stepwatch.techniques.precision.switch import precision as precision
     from stepwatch.techniques.precision.trial import compare_precision as compare_precision
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name is imported when it is first used, so that reading a trace does not wait for torch.
 _HOMES = {

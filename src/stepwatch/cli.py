@@ -31,20 +31,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="refuse a file that unpacks to more than this (default: %(default)g)",
     )
     trace.set_defaults(run=_trace)
+    about = "say what this machine has, what it lacks, and which of the book's experiments it runs"
+    commands.add_parser("check", help=about, description=about).set_defaults(run=_check)
     options = parser.parse_args(arguments)
     if hasattr(sys.stdout, "reconfigure"):  # An older console cannot print every name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        options.run(options)
+        status: int = options.run(options)
     except (OSError, ValueError) as error:
         named = isinstance(error, OSError) and error.filename
         problem = f"{error.filename}: {error.strerror}. Check the path." if named else error  # type: ignore[union-attr]
         print(f"stepwatch: {problem}", file=sys.stderr)
         return 1
-    return 0
+    return status
 
 
-def _trace(options: argparse.Namespace) -> None:
+def _check(options: argparse.Namespace) -> int:
+    from stepwatch.teaching.checkup import check_machine
+
+    print(found := check_machine())
+    return 0 if found.running else 1
+
+
+def _trace(options: argparse.Namespace) -> int:
     from stepwatch.inspecting.traces.reader import read_trace
 
     if options.step is not None and not options.plot:
@@ -60,6 +69,7 @@ def _trace(options: argparse.Namespace) -> None:
 
         matplotlib.use("agg")
         trace.plot(step=options.step).figure.savefig(options.plot)  # type: ignore[union-attr]
+    return 0
 
 
 def _size(text: str) -> float:

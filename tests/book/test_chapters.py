@@ -43,7 +43,7 @@ def test_the_readme_says_whether_a_gpu_has_run_the_book():
 
 @each_chapter
 def test_a_chapter_has_its_parts(notebook):
-    prose = "\n".join(cell.source for cell in notebook.node.cells if cell.cell_type == "markdown")
+    prose = notebook.prose
     for part in (
         "**Predict.**",
         "## On your own code",

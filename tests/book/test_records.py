@@ -89,12 +89,17 @@ def test_the_evidence_page_shows_gaps_disagreement_and_older_code():
 
     section = evidence.chapter_section(notebook, records)
     assert ("&lt;GPU&gt;" in section, "Test CPU" in section) == (True, False)
-    assert "No GPU" not in evidence.coverage(records)
+    assert evidence.coverage([notebook], records).splitlines()[2:] == [
+        "| &lt;GPU&gt; | 1† | 2 |",
+        "| Test CPU, no GPU | 1 | 2 |",
+        "",
+        "A † marks a run from before the chapter's code last changed.",
+    ]
 
 
 def test_the_lack_of_a_gpu_is_shown():
     notebook = made_up_run(claim_output())
     records = [record_of(notebook)]
     assert "not yet measured" in evidence.evidence_page([notebook], records)
-    assert "No GPU has been recorded" in evidence.coverage(records)
+    assert "No GPU has been recorded** for *Tiny*" in evidence.coverage([notebook], records)
     assert "not yet been recorded on any other" in evidence.chapter_section(notebook, records)

@@ -40,6 +40,14 @@ SCOPES: dict[str, tuple[str, Callable[[], bool]]] = {
 }
 UNITS = {"ratio": display.format_ratio, "share": display.format_share}
 
+# Which run the claims that are shown belong to. A notebook can hold the outputs of several.
+_run: str | None = None
+
+
+def start_run(id: str) -> None:
+    global _run
+    _run = id
+
 
 @dataclass(frozen=True, repr=False)
 class Claim:
@@ -88,7 +96,7 @@ class Claim:
             f'<span style="font-size:85%">{findings}{self.kind} claim '
             f"<code>{self.id}</code></span></div>"
         )
-        data = {"format": FORMAT, **asdict(self)}
+        data = {"format": FORMAT, **asdict(self), "run": _run}
         return {"text/plain": repr(self), "text/html": html, MIME_TYPE: data}
 
 

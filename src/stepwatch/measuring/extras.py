@@ -1,18 +1,73 @@
-"""The optional packages, and what to say when one is missing."""
+"""The packages that stepwatch and the book use, and what to say when one is missing.
 
+Nothing here imports them, which can take seconds, or fail.
+"""
+
+import re
+from collections.abc import Iterable
+from importlib import metadata
 from importlib.util import find_spec
 
-INSTALL_NAMES = {
-    "hydra": "hydra-core",
-    "hydra_plugins": "hydra-submitit-launcher",
-    "sklearn": "scikit-learn",
-    "PIL": "pillow",
+# By the name to import: the name to install, and the oldest version that pyproject.toml allows.
+PACKAGES = {
+    "torch": ("torch", "2.6"),
+    "numpy": ("numpy", "1.26"),
+    "scipy": ("scipy", "1.12"),
+    "pandas": ("pandas", "2.1"),
+    "matplotlib": ("matplotlib", "3.8"),
+    "psutil": ("psutil", "5.9"),
+    "msgspec": ("msgspec", "0.18"),
+    "sklearn": ("scikit-learn", "1.3"),
+    "PIL": ("pillow", "10"),
+    "pynvml": ("nvidia-ml-py", "12"),
+    "lightning": ("lightning", "2.2"),
+    "hydra": ("hydra-core", "1.3"),
+    "hydra_plugins.hydra_submitit_launcher": ("hydra-submitit-launcher", "1.2"),
+    "wandb": ("wandb", "0.18"),
 }
 
 
+def install_name(module: str) -> str:
+    return PACKAGES[module][0] if module in PACKAGES else module
+
+
+def missing(modules: Iterable[str]) -> list[str]:
+    return [module for module in modules if not _is_there(module)]
+
+
+def version_of(module: str) -> str | None:
+    """None if no installer left a note of it."""
+    try:
+        return metadata.version(install_name(module))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def too_old(modules: Iterable[str]) -> list[str]:
+    return [
+        module
+        for module in modules
+        if (version := version_of(module)) and _numbers(version) < _numbers(PACKAGES[module][1])
+    ]
+
+
+def requirement(module: str) -> str:
+    return ">=".join(PACKAGES[module])
+
+
 def require(purpose: str, *modules: str) -> None:
-    """Without importing them, which can take seconds."""
-    if missing := [INSTALL_NAMES.get(name, name) for name in modules if find_spec(name) is None]:
+    if names := [install_name(module) for module in missing(modules)]:
         raise ModuleNotFoundError(
-            f"{purpose} needs {' and '.join(missing)}. Run: pip install {' '.join(missing)}"
+            f"{purpose} needs {' and '.join(names)}. Run: pip install {' '.join(names)}"
         )
+
+
+def _is_there(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # Its parent is missing.
+        return False
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]

@@ -11,7 +11,7 @@ import matplotlib.pyplot as plt
 import torch
 
 from stepwatch import plots
-from stepwatch.measuring import display
+from stepwatch.measuring import claims, display
 from stepwatch.measuring.machine import Machine, describe_machine
 
 MIME_TYPE = "application/vnd.stepwatch.run+json"
@@ -67,6 +67,7 @@ class Chapter:
                 "versions": self.machine.versions,
                 "date": self.date.isoformat(timespec="seconds"),
                 "quick": self.quick,
+                "run": self.date.isoformat(),
             },
         }
 
@@ -86,5 +87,6 @@ def start_chapter() -> Chapter:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     quick = os.environ.get(QUICK_VARIABLE, "") not in ("", "0")
     chapter = Chapter(device, quick, describe_machine(device), datetime.datetime.now(datetime.UTC))
+    claims.start_run(chapter.date.isoformat())
     display.show(chapter)
     return chapter

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-RECORDS = Path("../book/records")  # from a notebook's folder
+IN_CHECKOUT = Path("../book/records")  # from a notebook's folder
+IN_WHEEL = Path(__file__).with_name("records")
 
 
-def figures_of(id: str, folder: Path = RECORDS) -> dict[str, dict[str, Any]]:
-    """By hardware. It is empty outside a checkout, where there are no records."""
+def figures_of(id: str, folder: Path | None = None) -> dict[str, dict[str, Any]]:
+    """By hardware. Outside a checkout, they are those from when the package was built."""
+    folder = folder or (IN_CHECKOUT if IN_CHECKOUT.is_dir() else IN_WHEEL)
     found = {}
     for path in sorted(folder.glob("*.json")):
         record = json.loads(path.read_bytes())

@@ -5,11 +5,12 @@ import sys
 from pathlib import Path
 
 from stepwatch.measuring.extras import require
+from stepwatch.teaching.contents import DATA, SWEEPS
 
 
 def main() -> None:
     try:
-        require("The sweep", "hydra", "hydra_plugins", "submitit", "lightning", "sklearn", "PIL")
+        require("The sweep", *SWEEPS, *DATA)
     except ModuleNotFoundError as error:
         sys.exit(str(error))
     import hydra

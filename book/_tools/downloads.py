@@ -1,0 +1,117 @@
+"""Notebooks that stand alone: each carries the package, and needs no other file."""
+
+import copy
+import posixpath
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from hatchling.builders.wheel import WheelBuilder
+
+from book._tools import first_cell
+from book._tools.reader_run import ORIGIN, origin_of
+from book._tools.stored import Notebook
+
+CHECK = "00_check.ipynb"
+# Given a path in the checkout, where a link to it should lead. None leaves only the link's text.
+Linker = Callable[[str], str | None]
+RELATIVE_LINK = re.compile(r"\[([^\]]+)\]\(((?:\.\./[\w/]+|\w+)\.(?:md|ipynb)(?:#[\w-]+)?)\)")
+SOLUTION = re.compile(r"\s*<details><summary>Solution</summary>.*?</details>", re.DOTALL)
+
+HOW_TO_RUN = """\
+> This notebook of **Measure Twice** needs no other file. The folded cell above holds the book's \
+package, and replaces nothing that you have.
+>
+> **To switch on a GPU in Colab**, choose *Runtime > Change runtime type > T4 GPU*. Then choose \
+*Runtime > Run all*. It also runs on a CPU."""
+CHECK_TEXT = """\
+# Check this machine
+
+This says what the machine has, what it lacks, and which experiments it can run. It installs \
+nothing. With a network, each chapter's first cell adds the packages that it is missing."""
+CHECK_CODE = 'from stepwatch.cli import main\n\nstatus = main(["check"])'
+
+
+def build_wheel(root: Path) -> tuple[str, bytes]:
+    """The name and content of the package's wheel. It needs no network."""
+    with tempfile.TemporaryDirectory() as folder:
+        [path] = map(Path, WheelBuilder(str(root)).build(directory=folder, versions=["standard"]))
+        return path.name, path.read_bytes()
+
+
+def stand_alone(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
+    """With no outputs, so that all that a reader sees in it is their own."""
+    notebook = _packed(chapter, wheel, link)
+    for cell in notebook.code_cells:
+        _clear(cell)
+    return notebook
+
+
+def for_learners(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
+    """With the hints, and no solutions."""
+    notebook = stand_alone(chapter, wheel, link)
+    for _, help in notebook.exercises:
+        help.source = SOLUTION.sub("", help.source)
+    return notebook
+
+
+def solved(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
+    """With the stored outputs, and each solution in its exercise's cell, ready to run."""
+    notebook = _packed(chapter, wheel, link)
+    for cell, help in notebook.exercises:
+        cell.source = f"{solution_in(help.source)}\n\n{cell.source.splitlines()[-1]}"
+        _clear(cell)
+    return notebook
+
+
+def check_notebook(wheel: bytes) -> Notebook:
+    cells = [nbformat.v4.new_markdown_cell(CHECK_TEXT, id="about")]
+    cells += [nbformat.v4.new_code_cell(CHECK_CODE, id="check")]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    node = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+    notebook = Notebook(nbformat.writes(node).encode(), Path(CHECK))
+    _add_opening(notebook, first_cell.with_wheel(None, wheel))
+    return notebook
+
+
+def solution_in(help: str) -> str:
+    """The code in the folded solution under an exercise."""
+    return help.partition("<summary>Solution")[2].partition("```python\n")[2].partition("```")[0]
+
+
+def relinked(markdown: str, link: Linker) -> str:
+    """A chapter's text, with its links to the rest of the book passed through `link`."""
+
+    def replace(match: re.Match[str]) -> str:
+        url = link(posixpath.normpath(f"notebooks/{match[2]}"))
+        return f"[{match[1]}]({url})" if url else match[1]
+
+    return RELATIVE_LINK.sub(replace, markdown)
+
+
+def _packed(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
+    notebook = copy.deepcopy(chapter)
+    notebook.node.metadata.pop("stepwatch", None)
+    notebook.node.metadata[ORIGIN] = origin_of(chapter)
+    for cell in notebook.node.cells:
+        if cell.cell_type == "markdown":
+            cell.source = relinked(cell.source, link)
+        elif "hide-input" in cell.metadata.get("tags", []):
+            title = cell.metadata.mystnb.code_prompt_show.removeprefix("Show ")
+            cell.source = f"# @title {title.capitalize()}\n{cell.source}"
+            first_cell.fold(cell)
+    _add_opening(notebook, first_cell.with_wheel(chapter.name, wheel))
+    return notebook
+
+
+def _add_opening(notebook: Notebook, cell: Any) -> None:
+    notebook.open_with(cell)
+    notebook.node.cells.insert(1, nbformat.v4.new_markdown_cell(HOW_TO_RUN, id="how-to-run"))
+    notebook.node.metadata["accelerator"] = "GPU"  # Colab then asks for one when it connects.
+
+
+def _clear(cell: Any) -> None:
+    cell.outputs, cell.execution_count = [], None

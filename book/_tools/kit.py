@@ -1,0 +1,90 @@
+"""Pack the workshop kit: notebooks for learners, solved ones, the slides and the built site."""
+
+import argparse
+import io
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from book._tools import downloads
+from book._tools.checkout import ROOT, SLIDES, BookError, find_chapters, write_atomically
+from book._tools.stored import Notebook
+
+NAME = "measure-twice-workshop"
+README = """\
+Measure Twice: workshop kit
+===========================
+
+index.html   open this to read the book; "Running a workshop" has the timetables
+learner/     the notebooks to hand out: no outputs and no solutions
+solved/      the same, with the book's outputs and every exercise answered
+slides/      a deck for each chapter; open one in a browser, and press S for the notes
+site/        the book
+
+Each notebook carries the book's package, and can be moved, or uploaded to Colab, alone.
+
+The site and the slides need only a browser. To run the notebooks with no network, do this
+beforehand, in this folder, with Python 3.11 or newer:
+
+    python -m pip install "./{wheel}[book]" jupyterlab
+    python -m stepwatch check
+
+On the day:
+
+    python -m jupyterlab
+
+MIT licence. MathJax and reveal.js have their own licences beside them, in slides/assets/.
+"""
+INDEX = """<!doctype html><meta charset="utf-8"><title>Measure Twice</title>
+<meta http-equiv="refresh" content="0; url=site/book/index.html">
+"""
+
+
+def pack(root: Path, site: Path, destination: Path) -> None:
+    if not (site / SLIDES).is_dir():
+        raise BookError(f"There is no built site in {site}. Run `make kit`, which builds it first.")
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as kit:
+        for name, content in _files(root, site):
+            kit.writestr(f"{NAME}/{name}", content)
+    write_atomically(destination, packed.getvalue())
+
+
+def _files(root: Path, site: Path) -> Iterator[tuple[str, bytes]]:
+    name, wheel = downloads.build_wheel(root)
+    yield name, wheel
+    yield "README.txt", README.format(wheel=name).encode()
+    yield "LICENSE", (root / "LICENSE").read_bytes()
+    yield "index.html", INDEX.encode()
+    yield f"learner/{downloads.CHECK}", downloads.check_notebook(wheel).content
+    for path in find_chapters(root):
+        chapter = Notebook.read(path)
+        yield f"learner/{path.name}", downloads.for_learners(chapter, wheel, _in_the_kit).content
+        yield f"solved/{path.name}", downloads.solved(chapter, wheel, _in_the_kit).content
+    for folder, prefix in ((site, "site"), (site / SLIDES, "slides")):
+        for path in sorted(folder.rglob("*")):
+            if path.is_file() and not path.name.startswith("."):
+                yield f"{prefix}/{path.relative_to(folder).as_posix()}", path.read_bytes()
+
+
+def _in_the_kit(path: str) -> str:
+    if path.startswith("notebooks/"):
+        return PurePosixPath(path).name
+    return f"../site/{path.replace('.md', '.html')}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
+    options = parser.parse_args()
+    destination = options.root / "_build" / f"{NAME}.zip"
+    try:
+        pack(options.root, options.root / "_build/html", destination)
+    except BookError as error:
+        sys.exit(str(error))
+    print(f"The kit is at _build/{destination.name} ({destination.stat().st_size / 2**20:.0f} MiB)")
+
+
+if __name__ == "__main__":
+    main()

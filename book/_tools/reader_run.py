@@ -1,0 +1,107 @@
+"""A record from a notebook that a reader ran elsewhere, and downloaded."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from book._tools.checkout import BookError, check_format
+from book._tools.fingerprint import code_hash
+from book._tools.records import Record, parse_record, record_of
+from book._tools.stored import Notebook
+
+# The metadata in which a stand-alone notebook says what code it was made from.
+ORIGIN, ORIGIN_FORMAT = "stepwatch_origin", 1
+AGAIN = "Restart the kernel, run all the cells, and save or download it again."
+
+
+def origin_of(chapter: Notebook) -> dict[str, Any]:
+    return {"format": ORIGIN_FORMAT, "code": chapter.code_hash, "experiments": _hash_of(chapter)}
+
+
+def record_from(ran: Notebook, chapters: Sequence[Notebook]) -> Record:
+    """Raises unless `ran` holds one whole run, at full size, of a chapter's own experiments."""
+    try:
+        chapter = _chapter_of(ran, chapters)
+        _check_outputs(ran, chapter)
+        record = record_of(ran)
+    except (TypeError, KeyError) as error:
+        raise BookError(f"{ran.source} has a damaged output ({error}). {AGAIN}") from None
+    record["chapters"] = {
+        chapter.name: record["chapters"][ran.name] | {"code": _code(ran, chapter)}
+    }
+    return parse_record(json.dumps(record).encode(), ran.source)
+
+
+def _chapter_of(ran: Notebook, chapters: Sequence[Notebook]) -> Notebook:
+    # Not by its name, to which browsers and Colab add "(1)" and "Copy of".
+    named = _quoted_in(ran)
+    best = max(chapters, key=lambda chapter: sum(claim.id in named for claim in chapter.claims))
+    if not any(claim.id in named for claim in best.claims):
+        raise BookError(f"{ran.source} is not a chapter of this book. Give one that you have run.")
+    return best
+
+
+def _check_outputs(ran: Notebook, chapter: Notebook) -> None:
+    if (run := ran.run) is None:
+        raise BookError(
+            f"{ran.source} does not hold the output that names its machine. {AGAIN} In Colab, "
+            '"Omit code cell output" has to be off, under Edit > Notebook settings.'
+        )
+    if run["quick"]:
+        raise BookError(f"{ran.source} ran at the quick size. Unset STEPWATCH_QUICK. {AGAIN}")
+    for cell in _experiments(ran):
+        if errors := [each for each in cell.outputs if each.output_type == "error"]:
+            raise BookError(
+                f"{ran.source} stopped at an error ({errors[0].ename}: {errors[0].evalue[:200]}). "
+                f"{AGAIN} If it comes back, please report it."
+            )
+    if not run.get("run") or run["date"] == (chapter.run or {}).get("date"):
+        raise BookError(f"{ran.source} holds the book's own outputs, or an old release's. {AGAIN}")
+    if ran.runs_of_claims - {run["run"]}:
+        raise BookError(
+            f"{ran.source} mixes outputs from several runs, perhaps on other hardware. {AGAIN}"
+        )
+    expected = _quoted_in(ran) & {claim.id for claim in chapter.claims}
+    if absent := sorted(expected - {claim.id for claim in ran.claims}):
+        raise BookError(f"{ran.source} has no result for {', '.join(absent[:3])}. {AGAIN}")
+
+
+def _code(ran: Notebook, chapter: Notebook) -> str:
+    """The hash that the chapter had when the reader's copy was made."""
+    known = [origin_of(chapter)]
+    if origin := ran.node.metadata.get(ORIGIN):
+        check_format(origin.get("format"), ORIGIN_FORMAT, ran.source)
+        known.append(origin)
+    for each in known:
+        if each.get("experiments") == _hash_of(ran):
+            return str(each["code"])
+    # A committed notebook of an earlier release, with its exercises untouched.
+    if ran.node.metadata.get("stepwatch", {}).get("code") == ran.code_hash:
+        return ran.code_hash
+    raise BookError(
+        f"The experiments in {ran.source} differ from those of {chapter.name}, so their results "
+        "are not the book's claims. Run a fresh copy, and change nothing above its exercises."
+    )
+
+
+def _experiments(notebook: Notebook) -> list[Any]:
+    """The code cells up to the last claim. Readers write in those that follow."""
+    cells = notebook.code_cells
+    with_claims = [
+        index for index, cell in enumerate(cells) if re.search(r"\bclaims\.", cell.source)
+    ]
+    return cells[: max(with_claims, default=-1) + 1]
+
+
+def _hash_of(notebook: Notebook) -> str | None:
+    # A cell such as `!nvidia-smi` changes no experiment.
+    sources = [cell.source for cell in _experiments(notebook)]
+    try:
+        return code_hash(it for it in sources if not re.fullmatch(r"(\s*!.*)+\s*", it))
+    except SyntaxError:
+        return None
+
+
+def _quoted_in(notebook: Notebook) -> set[str]:
+    return {id for cell in notebook.code_cells for id in re.findall(r'"([\w.-]+)"', cell.source)}

@@ -1,0 +1,166 @@
+"""`stepwatch check`: what this machine has, what it lacks, and which experiments it can run.
+
+It has to work where torch is missing or broken, so it imports that late.
+"""
+
+import importlib
+import os
+import platform
+import shutil
+import sys
+from dataclasses import dataclass, field
+
+from stepwatch import __version__
+from stepwatch.measuring import display, extras
+from stepwatch.teaching.contents import BASICS, CHAPTERS, Needs
+from stepwatch.teaching.runtime import pip_line
+
+MODULES = list(dict.fromkeys(module for needs in CHAPTERS.values() for module in needs.modules))
+# With no GPU, the line about "cuda" covers these.
+GPU_FEATURES = ("triton", "nvml", "tensor-cores", "tf32")
+# An estimate of the most that a chapter takes.
+GPU_BYTES = 12 * 10**9
+VARIABLES = {
+    "CUDA_LAUNCH_BLOCKING": "makes every launch wait, which spoils the GPU's timings",
+    "STEPWATCH_QUICK": "shortens the experiments, and leaves most timed claims inconclusive",
+}
+
+
+@dataclass
+class Checkup:
+    """`scopes` holds the hardware that is present, and `failure` why no chapter can start."""
+
+    facts: list[tuple[str, str]] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    unusable: list[str] = field(default_factory=list)
+    scopes: set[str] = field(default_factory=set)
+    failure: str | None = None
+
+    def outlook(self, needs: Needs) -> tuple[str, str]:
+        """Whether the chapter runs, and what it does differently."""
+        if lacking := [extras.install_name(m) for m in needs.modules if m in self.unusable]:
+            return "no", f"needs {', '.join(lacking)}"
+        if self.failure:
+            return "no", self.failure
+        if sys.platform == "win32" and not needs.windows:
+            return "no", "needs Linux or macOS; use WSL or Colab"
+        covered = () if "cuda" in self.scopes else GPU_FEATURES
+        losses = [
+            it for scope, it in needs.without.items() if scope not in {*self.scopes, *covered}
+        ]
+        return ("in part", "; ".join(losses)) if losses else ("in full", "")
+
+    @property
+    def running(self) -> int:
+        return sum(self.outlook(needs)[0] != "no" for needs in CHAPTERS.values())
+
+    def __str__(self) -> str:
+        chapters = [("", "Chapter", "Runs", "")]
+        for number, needs in enumerate(CHAPTERS.values(), 1):
+            chapters.append((f"{number:2}", needs.title, *self.outlook(needs)))
+        facts = [display.wrapped(f"{name:10}{fact}", " " * 10) for name, fact in self.facts]
+        advice = [display.wrapped(f"- {line}", "  ") for line in self.advice]
+        parts = ["\n".join(facts), display.text_table(chapters), "\n".join(advice)]
+        parts.append(f"This machine can run {self.running} of the {len(CHAPTERS)} chapters.")
+        return "\n\n".join(filter(None, parts))
+
+
+def check_machine() -> Checkup:
+    found = Checkup()
+    python = f"{platform.python_version()} on {platform.system()}, with stepwatch {__version__}"
+    found.facts.append(("Python", python))
+    _check_packages(found)
+    if not set(BASICS) & set(found.unusable):
+        _check_hardware(found)
+    for name, effect in VARIABLES.items():
+        if os.environ.get(name, "") not in ("", "0"):
+            found.advice.append(f"{name} is set, and {effect}. Unset it.")
+    return found
+
+
+def _check_packages(found: Checkup) -> None:
+    absent, old = extras.missing(MODULES), extras.too_old(MODULES)
+    found.unusable = [module for module in MODULES if module in absent + old]
+    present = [module for module in MODULES if module not in absent]
+    versions = (f"{extras.install_name(m)} {extras.version_of(m) or ''}".strip() for m in present)
+    found.facts.append(("Packages", ", ".join(versions) or "none"))
+    if found.unusable:
+        found.advice.append(
+            f"Some packages are missing or too old. Run: {pip_line(found.unusable)}"
+        )
+    for module in BASICS:
+        try:
+            if module not in found.unusable:
+                importlib.import_module(module)
+        except Exception as error:  # A broken installation can raise anything.
+            found.unusable.append(module)
+            found.advice.append(f"Importing {module} failed: {error}. Install it again.")
+    if extras.missing(["ipykernel"]):
+        found.advice.append("To open the notebooks here, run: pip install jupyterlab")
+
+
+def _check_hardware(found: Checkup) -> None:
+    import torch
+
+    from stepwatch.measuring import claims, formats, machine, memory
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    free = display.format_bytes(memory.free_memory(torch.device("cpu")))
+    cores = f"cores: {machine.usable_cores()}, of which torch uses {torch.get_num_threads()}"
+    found.facts.append(("CPU", f"{machine.cpu_name()}; {cores}; {free} free"))
+    if device.type == "cuda":
+        _check_gpu(found)
+    else:
+        found.facts.append(("GPU", "none that the chapters can use"))
+        found.advice += _why_no_gpu()
+    if found.failure:
+        return
+    support = (f"{name} {formats.support_of(name, device)}" for name in ("tf32", "fp16", "bf16"))
+    found.facts.append(("Formats", ", ".join(support)))
+    found.scopes = {scope for scope in claims.SCOPES if claims.has(scope)}
+    if device.type == "cuda" and "triton" not in found.scopes:
+        found.advice.append("Triton does not work here. It needs Linux and a C compiler.")
+    if device.type == "cuda" and extras.missing(["pynvml"]):
+        found.advice.append(f"To read an NVIDIA GPU's utilisation, run: {pip_line(['pynvml'])}")
+
+
+def _check_gpu(found: Checkup) -> None:
+    import torch
+
+    try:
+        # A build that is too new for the card finds it, and fails at its first kernel.
+        torch.ones(2, device="cuda").sum().item()
+        free, total = torch.cuda.mem_get_info()
+    except RuntimeError as error:
+        found.failure = "the GPU does not work"
+        found.facts.append(("GPU", f"found, but it fails: {str(error).splitlines()[0]}"))
+        found.advice.append(
+            "Install a build of torch that suits this card and its driver. To use the CPU "
+            "meanwhile, set CUDA_VISIBLE_DEVICES=-1."
+        )
+        return
+    room = f"{display.format_bytes(free)} of {display.format_bytes(total)} free"
+    found.facts.append(("GPU", f"{torch.cuda.get_device_name()}; {room}"))
+    if free < GPU_BYTES:
+        found.advice.append(
+            f"The largest experiments may need {GPU_BYTES // 10**9} GB of the GPU's memory. If one "
+            "runs out, close other notebooks, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
+        )
+
+
+def _why_no_gpu() -> list[str]:
+    import torch
+
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return ["CUDA_VISIBLE_DEVICES is set, and may be hiding a GPU."]
+    if shutil.which("nvidia-smi"):
+        if torch.version.cuda is None:
+            return [
+                "NVIDIA's driver is here, but this torch is built for CPUs. Install a CUDA build."
+            ]
+        return [
+            f"torch cannot reach a GPU. Does nvidia-smi list one, for CUDA {torch.version.cuda}?"
+        ]
+    if "COLAB_RELEASE_TAG" in os.environ:
+        return ["For a GPU, choose Runtime > Change runtime type."]
+    return []
