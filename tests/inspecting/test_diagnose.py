@@ -201,6 +201,10 @@ def test_a_real_loop_is_profiled_and_its_sync_is_named(device, workers, monkeypa
     assert found.plot().get_xlabel().startswith("time per batch")
 
 
+async def async_generator(batch):
+    yield batch
+
+
 @pytest.mark.parametrize(
     ("step", "loader", "words"),
     [
@@ -210,6 +214,7 @@ def test_a_real_loop_is_profiled_and_its_sync_is_named(device, workers, monkeypa
         (print, {"x": torch.ones(2)}, r"\[batch\]"),
         (lambda x, y: None, [1], "one batch"),
         (torch.nn.ReLU(), [1], "must be a function"),
+        (async_generator, [1], "does no work"),
     ],
 )
 def test_bad_requests_are_explained(step, loader, words):

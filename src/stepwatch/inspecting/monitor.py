@@ -12,8 +12,7 @@ import torch
 from stepwatch.inspecting.nvml import Gpu
 from stepwatch.measuring import display
 from stepwatch.measuring.arguments import check_duration
-from stepwatch.measuring.devices import accelerators_in_use, checked_device
-from stepwatch.measuring.timing import Device
+from stepwatch.measuring.devices import Device, accelerators_in_use, checked_device
 
 if TYPE_CHECKING:
     import pandas as pd

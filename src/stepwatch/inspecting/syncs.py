@@ -14,10 +14,10 @@ import torch
 
 from stepwatch.inspecting.sync_lint import Report, linting
 from stepwatch.measuring import display
-from stepwatch.measuring.devices import checked_device
+from stepwatch.measuring.arguments import check_function
+from stepwatch.measuring.devices import Device, checked_device
 from stepwatch.measuring.display import as_html, as_text
 from stepwatch.measuring.frames import Line, users_line
-from stepwatch.measuring.timing import Device, check_function
 
 if TYPE_CHECKING:
     import pandas as pd

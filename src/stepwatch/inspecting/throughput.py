@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from stepwatch.inspecting.batches import SampleCounter
 from stepwatch.measuring import display
-from stepwatch.measuring.arguments import check_count
-from stepwatch.measuring.devices import accelerators_in_use, checked_device, wait_for
-from stepwatch.measuring.timing import Device, check_function
+from stepwatch.measuring.arguments import check_count, check_function
+from stepwatch.measuring.devices import Device, accelerators_in_use, checked_device, wait_for
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,6 +7,8 @@ import torch
 # These create a context on first use. ROCm builds answer to "cuda".
 LAZY_BACKENDS = ("cuda", "xpu")
 
+Device = str | int | torch.device | None
+
 
 def checked_device(device: str | int | torch.device) -> torch.device:
     """The device with its index filled in, or an error if this machine lacks it."""

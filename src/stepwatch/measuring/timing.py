@@ -1,23 +1,18 @@
 """`measure` and `compare`: check the request, run the sampler, and build the result."""
 
-import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from statistics import median
 
 import torch
 
 from stepwatch.measuring import notices, statistics
-from stepwatch.measuring.arguments import check_duration
-from stepwatch.measuring.devices import checked_device
+from stepwatch.measuring.arguments import check_budget, check_duration, check_function
+from stepwatch.measuring.devices import Device, checked_device
 from stepwatch.measuring.machine import Machine, describe_machine
 from stepwatch.measuring.memory import check_no_profiler
 from stepwatch.measuring.results import Comparison, Measurement, Timing, Variant
 from stepwatch.measuring.sampler import Context, Sampler, Subject
 from stepwatch.measuring.state import preserved_randomness
-
-Device = str | int | torch.device | None
 
 
 def measure(
@@ -178,39 +173,3 @@ def _subjects(
             )
         subjects[name].context = context
     return list(subjects.values())
-
-
-def check_function(fn: object, what: str) -> None:
-    if not callable(fn):
-        raise TypeError(
-            f"{what} must be a callable with no arguments, not a {type(fn).__name__}. "
-            "Pass the function and not its result: `lambda: model(x)`, not `model(x)`."
-        )
-    lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-    if any(is_lazy(fn) for is_lazy in lazy):
-        raise TypeError(
-            f"{what} is a generator or async function, so calling it does none of its work. "
-            "Pass a function that runs it to the end, such as `lambda: list(fn())`."
-        )
-    try:
-        # A decorator may supply the arguments that the function inside it needs.
-        target = fn.forward if isinstance(fn, torch.nn.Module) else fn
-        signature = inspect.signature(target, follow_wrapped=False)
-    except (TypeError, ValueError):  # Many built-in functions have no signature.
-        return
-    try:
-        signature.bind()
-    except TypeError as error:
-        raise TypeError(
-            f"{what} is called with no arguments, but is {error}. Wrap it: `lambda: fn(x)`."
-        ) from None
-
-
-def check_budget(seconds: object, margin: object) -> None:
-    if (
-        isinstance(margin, bool)
-        or not isinstance(margin, Real)
-        or not 0 <= float(margin) < math.inf
-    ):
-        raise ValueError(f"margin must be a fraction of 0 or more (0.02 is 2%), not {margin!r}.")
-    check_duration(seconds, "seconds")

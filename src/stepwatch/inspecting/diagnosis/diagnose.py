@@ -11,10 +11,9 @@ from stepwatch.inspecting.diagnosis.experiments import Experiments
 from stepwatch.inspecting.diagnosis.findings import findings_of, shares_of
 from stepwatch.inspecting.diagnosis.result import Diagnosis
 from stepwatch.inspecting.verdict import bottleneck_of, in_words
-from stepwatch.measuring.arguments import check_duration
-from stepwatch.measuring.devices import checked_device
+from stepwatch.measuring.arguments import check_duration, is_lazy
+from stepwatch.measuring.devices import Device, checked_device
 from stepwatch.measuring.state import SavedSettings, preserved_randomness
-from stepwatch.measuring.timing import Device
 
 
 def diagnose(
@@ -74,7 +73,7 @@ def _check(step: Any, loader: Any) -> None:
     example = "Write `def step(batch): ...`, which unpacks the batch and trains on it."
     if not callable(step) or isinstance(step, torch.nn.Module):
         raise TypeError(f"step must be a function, not a {type(step).__name__}. {example}")
-    if inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step):
+    if is_lazy(step):
         raise TypeError(f"step is a generator or async function, so it does no work. {example}")
     try:
         inspect.signature(step, follow_wrapped=False).bind(None)

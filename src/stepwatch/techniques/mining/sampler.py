@@ -1,12 +1,12 @@
 """Drawing hard examples from a whole dataset, by the scores that they had when last seen."""
 
 import math
-from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stepwatch.measuring.arguments import check_count, is_number
 from stepwatch.techniques.mining.selection import TINY, Proportional
 
 # Turning the scores into chances is a pass over the whole dataset. A GPU does not notice, but on a
@@ -49,15 +49,16 @@ class HardSampleSampler(nn.Module):
         device: str | torch.device | None = None,
     ) -> None:
         super().__init__()
-        for name, value in (("size", size), ("batch_size", batch_size)):
-            if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-                raise ValueError(f"{name} must be a count of examples, 1 or more, not {value!r}.")
-        if isinstance(floor, bool) or not isinstance(floor, Real) or not 0 < float(floor) <= 1:
+        self.size, self.batch_size = (
+            check_count(size, "size"),
+            check_count(batch_size, "batch_size"),
+        )
+        if not is_number(floor) or not 0 < float(floor) <= 1:
             raise ValueError(
                 f"floor must be above 0 and at most 1, such as 0.1, not {floor!r}. "
                 "With no floor, an example that once scored zero would never be seen again."
             )
-        self.size, self.batch_size, self.floor = int(size), int(batch_size), float(floor)
+        self.floor = float(floor)
         like = torch.empty((), dtype=torch.float32, device=device)
         self.register_buffer("scores", like.new_full((self.size,), math.inf))
         self.register_buffer("hardest", like.new_full((), TINY))

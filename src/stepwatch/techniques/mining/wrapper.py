@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from stepwatch.measuring.arguments import is_number
 from stepwatch.measuring.operators import tensors_in
 from stepwatch.techniques.mining import refusals
 from stepwatch.techniques.mining.passes import Call, Notes, TwoPasses, filled, rows_of
@@ -151,7 +151,7 @@ def _rates_of(layer: nn.Module) -> tuple[str, ...]:
 
 
 def _checked_fraction(fraction: Any) -> float:
-    if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 < float(fraction) <= 1:
+    if not is_number(fraction) or not 0 < float(fraction) <= 1:
         raise ValueError(
             f"fraction is the share of the rows to keep, above 0 and at most 1, such as 0.3. "
             f"It cannot be {fraction!r}."

@@ -4,22 +4,17 @@ import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from stepwatch.measuring.arguments import is_number
 from stepwatch.measuring.display import format_bytes
 from stepwatch.measuring.memory import free_memory
 from stepwatch.techniques.per_example import choice
 from stepwatch.techniques.per_example.choice import Chunks, Gathered
-from stepwatch.techniques.per_example.job import (
-    Job,
-    LossFunction,
-    Tensors,
-    make_job,
-)
+from stepwatch.techniques.per_example.job import Job, LossFunction, Tensors, make_job
 from stepwatch.techniques.per_example.parts import built, clipped
 
 Method = Literal["auto", "hooks", "vmap", "loop"]
@@ -108,7 +103,7 @@ def clipped_grad_sum(
     """
     if isinstance(max_norm, Tensor) and max_norm.numel() == 1:
         max_norm = max_norm.item()
-    if isinstance(max_norm, bool) or not isinstance(max_norm, Real):
+    if not is_number(max_norm):
         raise TypeError(f"max_norm must be a number, such as 1.0, not {max_norm!r}.")
     if not 0 < float(max_norm) < math.inf:
         raise ValueError(f"max_norm must be positive and finite, such as 1.0, not {max_norm!r}.")

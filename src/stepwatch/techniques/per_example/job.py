@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepwatch.measuring.arguments import check_model_and_loss
 from stepwatch.measuring.state import borrowed_modules, eagerly
 
 Tensors = Tensor | Sequence[Tensor]
@@ -105,16 +106,7 @@ class Job:
 def make_job(
     model: nn.Module, loss_fn: LossFunction, inputs: Tensors, targets: Tensors | None
 ) -> Job:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"model must be an nn.Module, not a {type(model).__name__}. "
-            "Wrap a function in a Module that holds its parameters."
-        )
-    if not callable(loss_fn):
-        raise TypeError(
-            f"loss_fn must be a function of (outputs, targets), not a {type(loss_fn).__name__}. "
-            'For example: nn.CrossEntropyLoss(reduction="none").'
-        )
+    check_model_and_loss(model, loss_fn)
     modules = dict(model.named_modules())
     for name, module in modules.items():
         if isinstance(module, WORTH_A_LOOK):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from stepwatch.measuring.arguments import check_model_and_loss
 from stepwatch.measuring.errors import relative_error
 from stepwatch.measuring.formats import support_of
 from stepwatch.measuring.memory import saved_for_backward
@@ -205,13 +206,8 @@ def _overflowed(outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> bool:
     return any((b.isfinite() & ~a.isfinite()).any() for a, b in zip(outputs, exact, strict=True))
 
 
-def _check_request(model: object, loss_fn: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
-    if not callable(loss_fn):
-        raise TypeError(
-            f"loss_fn must be a function of (outputs, targets), not a {type(loss_fn).__name__}."
-        )
+def _check_request(model: nn.Module, loss_fn: object) -> None:
+    check_model_and_loss(model, loss_fn)
     trainable = {name: each for name, each in model.named_parameters() if each.requires_grad}
     if not trainable:
         raise ValueError(

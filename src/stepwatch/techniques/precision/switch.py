@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.measuring.devices import checked_device
+from stepwatch.measuring.devices import Device, checked_device
 from stepwatch.measuring.formats import Support, support_of
 from stepwatch.techniques.precision.flags import tf32_flags
 
@@ -50,7 +50,7 @@ class precision:
         support: ``"native"``, ``"emulated"``, ``"no effect here"`` or ``"unknown"``.
     """
 
-    def __init__(self, mode: str, *, device: str | int | torch.device | None = None) -> None:
+    def __init__(self, mode: str, *, device: Device = None) -> None:
         check_mode(mode)
         self._device = _default_device() if device is None else checked_device(device)
         self._kinds = {self._device.type} | ({"cpu"} if device is None else set())

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepwatch.measuring.arguments import check_budget
 from stepwatch.measuring.notices import Notice
 from stepwatch.measuring.statistics import ratio_of, verdict_of
-from stepwatch.measuring.timing import check_budget, compare
+from stepwatch.measuring.timing import compare
 from stepwatch.techniques.precision.step import Step
 from stepwatch.techniques.precision.switch import check_mode
 from stepwatch.techniques.precision.table import BASELINES, ModeResult, PrecisionTable, Speedup
