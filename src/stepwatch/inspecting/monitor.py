@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import psutil
@@ -96,10 +96,7 @@ class ResourceMonitor:
 
     def to_frame(self) -> "pd.DataFrame":
         """One row per reading."""
-        import pandas as pd
-
-        columns = [field.name for field in fields(Reading)]
-        return pd.DataFrame([asdict(each) for each in self.readings], columns=columns, dtype=float)
+        return display.frame_of(Reading, self.readings).astype(float)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the busy cores, and the GPU's utilisation if there is one, over time."""

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -183,10 +183,7 @@ class ThroughputMeter:
 
     def to_frame(self) -> "pd.DataFrame":
         """One row per window."""
-        import pandas as pd
-
-        rows = [asdict(window) for window in self.windows]
-        frame = pd.DataFrame(rows, columns=["batches", "samples", "seconds", "waited"])
+        frame = display.frame_of(Window, self.windows)
         return frame.assign(samples_per_second=frame["samples"] / frame["seconds"])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":

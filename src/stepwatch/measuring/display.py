@@ -3,11 +3,14 @@
 import math
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, fields
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:  # SciPy takes a second to import.
+if TYPE_CHECKING:  # These take a second to import.
+    import pandas as pd
+
     from stepwatch.measuring.statistics import Estimate
 
 DIGITS = 3
@@ -116,6 +119,14 @@ def html_table(rows: Sequence[Sequence[str]]) -> str:
     body = "".join(line(row, "td") for row in rows[1:])
     head = line(rows[0], "th")
     return f'<table class="sw-table"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def frame_of(kind: type, rows: Iterable[Any]) -> "pd.DataFrame":
+    """A column for each field of the dataclass `kind`, even if there are no rows."""
+    import pandas as pd
+
+    columns = [field.name for field in fields(kind)]
+    return pd.DataFrame([asdict(row) for row in rows], columns=columns)
 
 
 def as_text(body: str, footer: str, notices: Sequence[object]) -> str:

@@ -38,6 +38,10 @@ class Line:
         return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{self.lineno}"
 
 
+def quoted(line: Line) -> str:
+    return f"`{line.code}` ({line.place})" if line.code else line.place
+
+
 @cache
 def is_machinery(filename: str) -> bool:
     """Whether the file is part of Python, PyTorch or this package."""

@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from stepwatch.measuring.operators import memory_of
 from stepwatch.measuring.switches import active_switches
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -84,13 +85,13 @@ def saved_for_backward(forward: Callable[[], object], ignoring: Iterable[torch.T
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout == torch.strided:
-            storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
+            storages[memory_of(tensor)] = tensor.untyped_storage()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         forward()
     for tensor in ignoring:
-        storages.pop(tensor.untyped_storage()._cdata, None)
+        storages.pop(memory_of(tensor), None)
     return sum(storage.nbytes() for storage in storages.values())
 
 

@@ -13,13 +13,13 @@ def mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def small_cnn() -> nn.Sequential:
-    """Sorts 28 × 28 grey images into ten classes."""
+def small_cnn(channels: int = 1, side: int = 28) -> nn.Sequential:
+    """Sorts square images into ten classes."""
     return nn.Sequential(
-        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(channels, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         nn.Flatten(),
-        *mlp(32 * 7 * 7, 128, 10),
+        *mlp(32 * (side // 4) ** 2, 128, 10),
     )
 
 

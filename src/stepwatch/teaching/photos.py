@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from stepwatch.teaching.models import mlp
+from stepwatch.teaching.models import small_cnn
 
 SIDE, HELD_OUT = 256, 360
 
@@ -86,12 +86,7 @@ def on_disk(folder: Path | None = None) -> tuple[Photos, Photos]:
 
 
 def classifier() -> nn.Sequential:
-    return nn.Sequential(
-        *(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        nn.Flatten(),
-        *mlp(32 * 8 * 8, 128, 10),
-    )
+    return small_cnn(channels=3, side=32)
 
 
 class Stalling(Dataset[int]):

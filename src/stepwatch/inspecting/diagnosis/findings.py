@@ -10,6 +10,7 @@ from stepwatch.inspecting.traces import spans
 from stepwatch.inspecting.traces.result import Trace
 from stepwatch.inspecting.verdict import bottleneck_of
 from stepwatch.measuring.display import format_seconds
+from stepwatch.measuring.frames import quoted
 from stepwatch.measuring.notices import switch_notices
 
 WORTH_SAYING = 0.1  # of the time
@@ -197,7 +198,7 @@ def _outside_operators(trace: Trace) -> float:
 
 def _sync(found: Evidence) -> Said:
     lines = sorted(found.syncs or [], key=lambda sync: -sync.count)
-    place = f"`{lines[0].code}` ({lines[0].place})" if lines else "an explicit synchronize"
+    place = quoted(lines[0]) if lines else "an explicit synchronize"
     place += f", and at {len(lines) - 1} more that .syncs lists" * (len(lines) > 1)
     waits = "The host waits" if found.on_gpu else "This is free here, but a GPU's host would wait"
     advice = "Keep values on the device, and read them once every many steps."

@@ -1,6 +1,6 @@
 """What `diagnose` returns."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -52,10 +52,7 @@ class Diagnosis:
 
     def to_frame(self) -> "pd.DataFrame":
         """One row per finding."""
-        import pandas as pd
-
-        columns = [field.name for field in fields(Finding)]
-        return pd.DataFrame([asdict(finding) for finding in self.findings], columns=columns)
+        return display.frame_of(Finding, self.findings)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw a batch's time as one bar, divided by cause."""

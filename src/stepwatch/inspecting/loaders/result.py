@@ -1,7 +1,7 @@
 """What `sweep_workers` returns."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from stepwatch.measuring import display
@@ -71,9 +71,7 @@ class WorkerSweep(Mapping[tuple[int, int], Loading]):
 
     def to_frame(self) -> "pd.DataFrame":
         """One row per setting."""
-        import pandas as pd
-
-        return pd.DataFrame([asdict(row) for row in self.values()]).set_index(["cores", "workers"])
+        return display.frame_of(Loading, self.values()).set_index(["cores", "workers"])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the steady rates as a heat map, with their range over the rounds."""

@@ -100,10 +100,7 @@ class Trace:
 
     def to_frame(self) -> "pd.DataFrame":
         """One row per entry of ``top_kernels``."""
-        import pandas as pd
-
-        rows = [asdict(kernel) for kernel in self.top_kernels]
-        return pd.DataFrame(rows, columns=["name", "count", "seconds"])
+        return display.frame_of(Kernel, self.top_kernels)
 
     def plot(self, ax: "Axes | None" = None, *, step: int | None = None) -> "Axes":
         """Draw a timeline of the host and each GPU, with the gaps coloured by their cause.

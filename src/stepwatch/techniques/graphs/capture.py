@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from stepwatch.inspecting.syncs import find_syncs
+from stepwatch.measuring.frames import quoted
 from stepwatch.measuring.operators import memory_of, tensors_in
 from stepwatch.measuring.state import preserved_randomness
 from stepwatch.techniques.graphs import guards
 from stepwatch.techniques.graphs.backend import Backend
-from stepwatch.techniques.graphs.rehearsal import PLAIN, Rehearsal, at
+from stepwatch.techniques.graphs.rehearsal import PLAIN, Rehearsal
 from stepwatch.techniques.graphs.requirements import parameters_of
 from stepwatch.techniques.graphs.search import slots_of
 
@@ -102,9 +103,10 @@ def _warm_up(
         syncs = find_syncs(lambda: results.append(rehearsal.run(run)), device=device)
         if syncs:
             raise RuntimeError(
-                f"{at(syncs[0])} makes the host wait for the GPU, which cannot be captured. Return "
-                "the tensor and read it outside the step; select with topk or torch.where and not "
-                "with a mask; and under a GradScaler, use fused=True. sw.find_syncs lists them all."
+                f"{quoted(syncs[0])} makes the host wait for the GPU, which cannot be captured. "
+                "Return the tensor and read it outside the step; select with topk or torch.where "
+                "and not with a mask; and under a GradScaler, use fused=True. sw.find_syncs lists "
+                "them all."
             )
     for slot in slots:
         if slot.changed() and guards.is_plain(slot.read()):

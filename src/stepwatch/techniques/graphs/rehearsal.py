@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepwatch.measuring import operators
-from stepwatch.measuring.frames import Line, users_line
+from stepwatch.measuring.frames import Line, quoted, users_line
 from stepwatch.measuring.operators import memory_of, tensors_in
 
 PLAIN = (bool, int, float, complex, str, torch.dtype, type(None))
@@ -112,7 +112,7 @@ class Rehearsal(TorchDispatchMode):
         for tensor in tensors:
             if tensor.device != self._device:
                 raise RuntimeError(
-                    f"{at(users_line())} changes a tensor or draws random numbers on "
+                    f"{quoted(users_line())} changes a tensor or draws random numbers on "
                     f"{tensor.device}, and a replay runs only the work on {self._device}. "
                     "Move that tensor there, or move the line out of the step."
                 )
@@ -122,11 +122,7 @@ class Rehearsal(TorchDispatchMode):
         for run in self.runs[:-1]:
             for one, other in zip_longest(run, self.runs[-1]):
                 if problem := _difference(one, other):
-                    raise RuntimeError(f"{at((other or one).line)} {problem}")
-
-
-def at(line: Line) -> str:
-    return f"`{line.code}` ({line.place})" if line.code else line.place
+                    raise RuntimeError(f"{quoted((other or one).line)} {problem}")
 
 
 def _difference(one: Operation | None, other: Operation | None) -> str | None:

@@ -162,17 +162,13 @@ def _find_layouts(job: Job, recording: Recorder) -> tuple[list[bool], bool]:
                     way for way in left if follows(flat(before, way), flat(after, way), labels)
                 ]
             if not left:
-                name = _names(job).get(id(tap.formulas[0][0]), "a weight")
+                name = job.names_by_id().get(id(tap.formulas[0][0]), "a weight")
                 raise NotCovered(f"the rows that {name} acts on are not in the examples' order")
     conclusive = all(
         grads is None or (len(left) == 1 and flat(grads, left[0]).any(1).sum() > 1)
         for left, grads in zip(options, plain, strict=True)
     )
     return [left[0] for left in options], conclusive
-
-
-def _names(job: Job) -> dict[int, str]:
-    return {id(parameter): name for name, parameter in job.parameters.items()}
 
 
 def _parts(
@@ -182,7 +178,7 @@ def _parts(
     interleaved: Sequence[bool],
     budget: float,
 ) -> Iterator[tuple[int, Parts]]:
-    names = _names(job)
+    names = job.names_by_id()
     count = int(max(1, min(job.size, budget // max(1, _unbounded_bytes(job, recording.taps)))))
     kept = [
         (tap.formulas, _by_example(tap.rows, job.size, way), _by_example(grad, job.size, way))

@@ -58,6 +58,9 @@ class Job:
     def bytes_per_example(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters.values())
 
+    def names_by_id(self) -> dict[int, str]:
+        return {id(parameter): name for name, parameter in self.parameters.items()}
+
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Job":
         """The same job, with `change` applied to each tensor of the batch."""
         inputs, targets = tuple(map(change, self.inputs)), tuple(map(change, self.targets))

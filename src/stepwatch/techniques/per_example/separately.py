@@ -23,7 +23,7 @@ def by_loop(job: Job, copies: int) -> Iterator[tuple[int, Parts]]:
 
 
 def by_vmap(job: Job, copies: int) -> Parts:
-    names = {id(parameter): name for name, parameter in job.parameters.items()}
+    names = job.names_by_id()
     places = [
         (module._parameters, key, names[id(parameter)])
         for module in job.modules.values()

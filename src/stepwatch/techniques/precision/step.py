@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from stepwatch.measuring.arguments import check_model_and_loss
 from stepwatch.measuring.errors import relative_error
 from stepwatch.measuring.formats import support_of
 from stepwatch.measuring.memory import saved_for_backward
+from stepwatch.measuring.operators import tensors_in
 from stepwatch.measuring.randomness import WithoutNoise
 from stepwatch.measuring.state import borrowed_modules, eagerly, preserved_randomness
 from stepwatch.techniques.autograd_graph import graph_of, has_custom_function
@@ -111,9 +112,7 @@ class Step:
                     stack.enter_context(watcher)
                 outputs, loss = self.forward()
             self.backward(loss, scale)
-        floats = [
-            x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.is_floating_point()
-        ]
+        floats = [each for each in tensors_in(outputs) if each.is_floating_point()]
         gradients = [
             each.grad.to_dense() / scale for each in self._weights if each.grad is not None
         ]
