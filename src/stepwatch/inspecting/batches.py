@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-def leaves_of(batch: Any, seen: set[int] | None = None) -> Iterator[Tensor | np.ndarray]:
+def _leaves_of(batch: Any, seen: set[int] | None = None) -> Iterator[Tensor | np.ndarray]:
     seen = set() if seen is None else seen
     if isinstance(batch, Tensor | np.ndarray):
         yield batch
@@ -26,12 +26,12 @@ def leaves_of(batch: Any, seen: set[int] | None = None) -> Iterator[Tensor | np.
                 else getattr(batch, "__dict__", {}).values()
             )
         for part in parts:
-            yield from leaves_of(part, seen)
+            yield from _leaves_of(part, seen)
 
 
 def samples_in(batch: Any) -> int | None:
     """The commonest first dimension in the batch, and on a tie the first. None if there is none."""
-    sizes = Counter(_size(leaf, 0) for leaf in leaves_of(batch) if leaf.ndim)
+    sizes = Counter(_size(leaf, 0) for leaf in _leaves_of(batch) if leaf.ndim)
     if sizes:
         return int(sizes.most_common(1)[0][0])
     is_texts = isinstance(batch, tuple | list) and all(isinstance(each, str) for each in batch)
@@ -53,7 +53,7 @@ class SampleCounter:
             return samples_in(batch)
         parts = list(batch.values()) if isinstance(batch, Mapping) else batch
         inner = parts[0] if isinstance(parts, tuple | list) and parts else None
-        wide = next((leaf for leaf in leaves_of(batch) if leaf.ndim > 1), None)
+        wide = next((leaf for leaf in _leaves_of(batch) if leaf.ndim > 1), None)
         lengths = [len(each) if isinstance(each, tuple | list) else None for each in (inner, batch)]
         sizes = [
             samples_in(batch),
@@ -67,13 +67,13 @@ class SampleCounter:
 
 
 def bytes_in(batch: Any) -> int:
-    return sum(leaf.nbytes for leaf in leaves_of(batch) if _is_dense(leaf))
+    return sum(leaf.nbytes for leaf in _leaves_of(batch) if _is_dense(leaf))
 
 
 def copy_of(batch: Any) -> Any:
     """One that a step may change. A slice of a large tensor is copied without the rest of it."""
     copies: dict[int, Any] = {}
-    for leaf in leaves_of(batch):
+    for leaf in _leaves_of(batch):
         if isinstance(leaf, Tensor):
             clone = leaf.detach().clone()
             pinned = (

@@ -24,7 +24,7 @@ MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 INDEX_WRITERS = {"index_put", "index_put_", "_index_put_impl_"}
 
 
-def reason_of(operator: Any, arguments: dict[str, Any]) -> str | None:
+def _reason_of(operator: Any, arguments: dict[str, Any]) -> str | None:
     """Why this operator would wait for a GPU, if it would."""
     name = operators.name_of(operator)
     if name == "index" or name in INDEX_WRITERS:
@@ -67,7 +67,7 @@ class _Operators(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if reason := reason_of(operator, operators.named_arguments(operator, args, kwargs or {})):
+        if reason := _reason_of(operator, operators.named_arguments(operator, args, kwargs or {})):
             self.report(reason)
         return operator(*args, **(kwargs or {}))
 

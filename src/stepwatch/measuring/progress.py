@@ -5,7 +5,7 @@ from typing import Any
 
 from stepwatch.measuring.display import notebook_shell
 
-QUIET_SECONDS = 2.5  # so that the default budgets never show it
+QUIET_SECONDS = 2.5  # so that measure's and compare's default budgets never show it
 REFRESH_SECONDS = 0.5
 
 

@@ -66,8 +66,8 @@ def tune(
     error_of: Callable[[Setting], float], sizes: Sequence[int], rates: Sequence[float]
 ) -> dict[Setting, float]:
     """Try each size at the middle rate, then each rate at the best size. Returns every try."""
-    tries = {(size, rates[len(rates) // 2]): math.nan for size in sizes}
-    tries = {setting: error_of(setting) for setting in tries}
+    middle = rates[len(rates) // 2]
+    tries = {(size, middle): error_of((size, middle)) for size in dict.fromkeys(sizes)}
     size, _ = best_of(tries)
     return tries | {
         (size, rate): error_of((size, rate)) for rate in rates if (size, rate) not in tries

@@ -113,7 +113,7 @@ def train(settings: SimpleNamespace, device: torch.device, result: Path) -> dict
 
 
 def main(result: Path) -> None:
-    saved = results.update(result)
+    saved = results.read(result)
     settings = SimpleNamespace(**saved["settings"])
     wants_gpu = settings.device == "cuda" or (
         settings.device == "auto" and torch.cuda.is_available()

@@ -67,7 +67,7 @@ def _proven_layouts(job: Job, copies: int, recording: Recorder, proofs: Proofs) 
         interleaved, conclusive = _find_layouts(job, recording)
         if is_new:
             probe.check_batch_is_irrelevant(job, copies)
-            check_hooks(job)
+            _check_hooks(job)
     except NotCovered as error:
         if error.lasting and not recording.reorders:
             proofs.layouts[key] = str(error)
@@ -80,7 +80,7 @@ def _proven_layouts(job: Job, copies: int, recording: Recorder, proofs: Proofs) 
     return interleaved
 
 
-def check_hooks(job: Job) -> None:
+def _check_hooks(job: Job) -> None:
     """A last guard: the taps must add up to an ordinary backward pass."""
     labels = _labels(job, 0)
     with probe.trial(job):

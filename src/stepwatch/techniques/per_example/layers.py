@@ -38,7 +38,7 @@ class Call:
     shape: tuple[int, ...] | None = None
 
 
-def summed(_: Tensor, grads: Tensor) -> Tensor:
+def _summed(_: Tensor, grads: Tensor) -> Tensor:
     return grads.squeeze(1) if grads.shape[1] == 1 else grads.sum(1)
 
 
@@ -54,7 +54,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Call |
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return None
     shape = weight.shape
-    formulas = (lambda rows, grads: Outer(grads, rows, shape), summed)
+    formulas = (lambda rows, grads: Outer(grads, rows, shape), _summed)
     if input.ndim == 2:
         return Call(input, (weight, bias), formulas, partial(F.linear, input))
     rows, outputs = input.reshape(-1, input.shape[-1]), (*input.shape[:-1], shape[0])
@@ -191,7 +191,7 @@ def _layer_norm(
     return Call(
         rows,
         (weight, bias),
-        (_scale_formula(run, summed), summed),
+        (_scale_formula(run, _summed), _summed),
         partial(run, input),
         _shaped(*rows.shape),
     )
@@ -211,7 +211,7 @@ def _rms_norm(
 
     rows = input.reshape(-1, *normalized_shape)
     return Call(
-        rows, (weight,), (_scale_formula(run, summed),), partial(run, input), _shaped(*rows.shape)
+        rows, (weight,), (_scale_formula(run, _summed),), partial(run, input), _shaped(*rows.shape)
     )
 
 

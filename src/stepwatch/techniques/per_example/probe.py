@@ -42,7 +42,7 @@ def tolerance(job: Job, same_kernels: bool = False) -> float:
     return TF32_TOLERANCE if rounds else TOLERANCES[job.narrowest]
 
 
-def distance(these: Iterable[Tensor], those: Iterable[Tensor]) -> float:
+def _distance(these: Iterable[Tensor], those: Iterable[Tensor]) -> float:
     """Relative to the larger of the two; NaN if either is not finite."""
     these, those = list(these), list(those)
     gap = length(a - b for a, b in zip(these, those, strict=True))
@@ -92,7 +92,7 @@ def check_independence(job: Job) -> bool:
             new_losses, new_gradients = outcome(altered, kept)
         except Exception:
             raise NotCovered("the model rejects a batch with some examples repeated") from None
-        gaps = distance([losses], [new_losses]), distance(gradients, new_gradients)
+        gaps = _distance([losses], [new_losses]), _distance(gradients, new_gradients)
         if any(gap > tolerance(job, same_kernels=True) for gap in gaps):
             _refuse(job, altered, kept, repeated=outcome(job, kept)[0], losses=losses)
         conclusive &= math.isfinite(sum(gaps)) and length(gradients) > 0
@@ -114,7 +114,7 @@ def _steady_pass(job: Job, get_losses: Callable[[], Tensor]) -> tuple[Tensor, di
 
 
 def _refuse(job: Job, altered: Job, kept: list[int], repeated: Tensor, losses: Tensor) -> None:
-    if distance([losses], [repeated]) > tolerance(job, same_kernels=True):
+    if _distance([losses], [repeated]) > tolerance(job, same_kernels=True):
         raise NoAnswer(
             "The model gives other losses each time that it runs on the same batch from the same "
             "seed, so its examples cannot be shown to be independent. Draw random numbers from "
