@@ -99,7 +99,11 @@ class ResourceMonitor:
         return display.frame_of(Reading, self.readings).astype(float)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the busy cores, and the GPU's utilisation if there is one, over time."""
+        """Draw the busy cores, and the GPU's utilisation if there is one, over time.
+
+        Args:
+            ax: Where to draw. Without it there is a new figure.
+        """
         from stepwatch import plots
 
         frame, ax = self.to_frame(), ax or plots.new_axes(2.6)

@@ -43,6 +43,8 @@ class Sync(Line):
     Attributes:
         filename: The innermost file on the stack that is yours and not an installed library's.
         lineno: The line in it. A built-in operator's backward is charged to ``backward()``.
+        code: The text of that line, or ``""`` if its source cannot be read.
+        place: The file and line, short enough to print. In a notebook, the cell and line.
         reason: What it does, in a few words.
         count: How many times it did so in the one call.
     """

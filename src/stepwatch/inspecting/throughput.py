@@ -125,7 +125,12 @@ class ThroughputMeter:
                 asked = time.perf_counter()
 
     def update(self, samples: int, waited: float = 0.0) -> None:
-        """Count a batch that has just been trained on. Under accumulation, count each part."""
+        """Count a batch that has just been trained on. Under accumulation, count each part.
+
+        Args:
+            samples: The size of the batch.
+            waited: The seconds spent waiting for it, which go into ``waiting_share``.
+        """
         samples = check_count(samples, "samples", 0)
         if self._start is None:
             raise RuntimeError("The meter's clock is not running. Put the loop in `with meter:`.")
@@ -173,7 +178,7 @@ class ThroughputMeter:
         return {"format": FORMAT, "total_samples": self.total_samples}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry the total on. It never enters a rate."""
+        """Carry the total on, from what ``state_dict`` returned. It never enters a rate."""
         if state.get("format") != FORMAT:
             raise ValueError(
                 f"This state has format {state.get('format')!r}, and we can read {FORMAT}. "
@@ -187,7 +192,11 @@ class ThroughputMeter:
         return frame.assign(samples_per_second=frame["samples"] / frame["seconds"])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw each window's rate over the time that was counted."""
+        """Draw each window's rate over the time that was counted.
+
+        Args:
+            ax: Where to draw. Without it there is a new figure.
+        """
         from stepwatch import plots
 
         if not self.windows:

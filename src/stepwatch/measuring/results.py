@@ -67,7 +67,8 @@ class Measurement(Timing):
     Attributes:
         interval: The 95% interval of ``median``, or ``(0, inf)`` with too few samples.
         where: In words, what the clock waited for.
-        machine: The ``cpu``, ``cores``, ``threads``, ``accelerator`` and library ``versions``.
+        machine: The ``cpu``, ``cores``, ``threads``, ``accelerator`` and library ``versions``,
+            and the ``hardware`` in a few words.
     """
 
     interval: tuple[float, float]
@@ -82,7 +83,11 @@ class Measurement(Timing):
         return frame.assign(device_seconds=self.device_samples) if self.device_samples else frame
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the samples in the order taken, over the median and its interval."""
+        """Draw the samples in the order taken, over the median and its interval.
+
+        Args:
+            ax: Where to draw. Without it there is a new figure.
+        """
         from stepwatch import plots
 
         return plots.samples(self.samples, Estimate(self.median, self.interval), ax)
@@ -132,7 +137,8 @@ class Comparison(Mapping[str, Variant]):
         margin: The difference that was too small to matter.
         notices: The notices of all the variants.
         where: In words, what the clock waited for.
-        machine: The ``cpu``, ``cores``, ``threads``, ``accelerator`` and library ``versions``.
+        machine: The ``cpu``, ``cores``, ``threads``, ``accelerator`` and library ``versions``,
+            and the ``hardware`` in a few words.
     """
 
     _variants: dict[str, Variant]
@@ -173,7 +179,11 @@ class Comparison(Mapping[str, Variant]):
         return frame.dropna(axis="columns", how="all")
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw each speed-up and its interval against the band that counts as the same."""
+        """Draw each speed-up and its interval against the band that counts as the same.
+
+        Args:
+            ax: Where to draw. Without it there is a new figure.
+        """
         from stepwatch import plots
 
         rivals = {

@@ -55,7 +55,11 @@ class Diagnosis:
         return display.frame_of(Finding, self.findings)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw a batch's time as one bar, divided by cause."""
+        """Draw a batch's time as one bar, divided by cause.
+
+        Args:
+            ax: Where to draw. Without it there is a new figure.
+        """
         from stepwatch import plots
         from stepwatch.inspecting.traces.timeline import LOOKS
 

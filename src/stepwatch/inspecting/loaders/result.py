@@ -74,7 +74,11 @@ class WorkerSweep(Mapping[tuple[int, int], Loading]):
         return display.frame_of(Loading, self.values()).set_index(["cores", "workers"])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the steady rates as a heat map, with their range over the rounds."""
+        """Draw the steady rates as a heat map, with their range over the rounds.
+
+        Args:
+            ax: Where to draw. Without it there is a new figure.
+        """
         from stepwatch import plots
 
         rates = self.to_frame()["samples_per_second"].unstack()

@@ -30,6 +30,10 @@ class HardSampleSampler(nn.Module):
         floor: The share of the draws that is spread evenly, so that a stale score gets corrected.
             No weight exceeds ``1 / floor``.
         device: Where the scores, and so the indices and weights, live.
+
+    Attributes:
+        scores: The size of each example's last score, or infinity where it has no finite one.
+        hardest: The largest finite score so far.
     """
 
     _version = 1  # of the state_dict, which carries it in its metadata
@@ -85,6 +89,10 @@ class HardSampleSampler(nn.Module):
 
         The best score is the size of the example's gradient. The size of its error is a cheap
         stand-in, and so is its loss. Leave the weights out of it.
+
+        Args:
+            indices: Places in the dataset, as ``sample`` returned them.
+            scores: One number for each index.
         """
         indices = torch.as_tensor(indices, device=self.scores.device)
         scores = torch.as_tensor(scores, device=self.scores.device).detach()

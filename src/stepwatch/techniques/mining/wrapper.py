@@ -53,7 +53,8 @@ class Mined(nn.Module):
 
     Attributes:
         wrapped: The model itself.
-        fraction: It can be changed between steps, and so can ``selection``.
+        fraction: The share of the rows to pick. It can be changed between steps.
+        selection: How they are picked. It can be changed too.
     """
 
     wrapped: nn.Module

@@ -97,6 +97,9 @@ def clipped_grad_sum(
     not finite, the sum is NaN, and a ``RuntimeWarning`` names the example. The other arguments
     are those of ``per_example_grads``.
 
+    Args:
+        max_norm: A positive, finite number. A gradient with a smaller norm stays as it is.
+
     Returns:
         For each trainable parameter's name, the sum (not the mean) in that parameter's shape; and
         each example's norm before clipping.

@@ -104,7 +104,11 @@ class PrecisionTable(Mapping[str, ModeResult]):
         return pd.DataFrame(rows, index=pd.Index(list(self), name="mode"))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw each timed mode's speed-up over PyTorch's default, with its interval."""
+        """Draw each timed mode's speed-up over PyTorch's default, with its interval.
+
+        Args:
+            ax: Where to draw. Without it there is a new figure.
+        """
         from stepwatch import plots
 
         rivals = {
