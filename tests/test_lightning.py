@@ -264,7 +264,7 @@ except ImportError as error:
 runpy.run_module("stepwatch.teaching.cluster", run_name="__main__")
 """)
     assert done.stdout == "True\nstepwatch.lightning needs lightning. Run: pip install lightning\n"
-    assert done.stderr.endswith("pip install hydra-core submitit lightning\n")
+    assert done.stderr.endswith("pip install lightning hydra-core\n")
 
 
 def test_it_follows_the_name_under_which_lightning_was_imported():
