@@ -3,7 +3,7 @@ NODE_PYTHON ?= 3.12
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: book kit address test record lab lint bench wheels take-in
+.PHONY: book kit address test test-downloads record lab lint bench wheels take-in
 
 # Sphinx forgets a warning on an incremental build, so the site is always built afresh.
 book: $(READY)
@@ -18,8 +18,11 @@ address: $(READY)
 	$(BIN)/python -m book._tools.address $(if $(URL),"$(URL)")
 
 test: $(READY)
-	STEPWATCH_QUICK=1 $(BIN)/python -m pytest tests notebooks \
+	STEPWATCH_QUICK=1 $(BIN)/python -m pytest tests notebooks -m "not downloads" \
 		--nbval-lax --nbval-current-env --nbval-cell-timeout=300
+
+test-downloads: $(READY)
+	$(BIN)/python -m pytest tests/site -m downloads
 
 record: $(READY)
 	$(BIN)/python -m book._tools.record $(CHAPTERS)

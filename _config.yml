@@ -17,6 +17,7 @@ sphinx:
     # Set with `make address URL=https://github.com/OWNER/REPO`. It adds the Colab buttons.
     github_address: ""
     html_copy_source: false # Each chapter offers a notebook that runs alone instead.
+    html_use_index: false
     html_static_path: [book/_static]
     html_css_files: [book.css]
     mathjax_path: mathjax/tex-svg.js # A local copy, so that the site works offline.

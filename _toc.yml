@@ -3,6 +3,7 @@ root: book/index
 parts:
   - caption: Start
     chapters:
+      - file: book/symptoms
       - file: book/setup
   - caption: Measure
     numbered: 1
@@ -27,9 +28,18 @@ parts:
       - file: notebooks/12_diagnose_your_own
   - caption: Look up
     chapters:
-      - file: book/evidence
+      - file: book/cheat-sheet
+      - file: book/glossary
       - file: book/reference
       - file: book/sweeps
+      - file: book/evidence
       - file: book/benchmarks
-      - file: book/recording
+  - caption: Teach
+    chapters:
+      - file: book/teaching
+      - file: book/teaching-notes
+  - caption: Contribute
+    chapters:
       - file: book/contributing
+      - file: book/recording
+      - file: book/publishing

@@ -63,9 +63,10 @@ def claims_table(notebook: Notebook, records: Sequence[Record]) -> str:
     rows = [["Claim", *(escape(record["hardware"]) for record in records)]]
     for claim in notebook.claims:
         link = f'<a href="../notebooks/{notebook.name}.html#{claim.id}">{escape(claim.text)}</a>'
-        about = f'<br><span class="sw-muted">{claim.kind}, on {claim.hardware}</span>'
+        about = f' <span class="sw-muted">{claim.kind}, on {claim.hardware}</span>'
         rows.append([link + about, *(_cell(claim.id, notebook.name, code, r) for r in records)])
-    return f'<div class="sw-evidence">{html_table(rows)}</div>'
+    columns = f'style="--columns:{len(records)}"'
+    return f'<div class="sw-evidence sw-claims" {columns}>{html_table(rows)}</div>'
 
 
 def _cell(id: str, chapter: str, code: str, record: Record) -> str:

@@ -24,13 +24,10 @@ def record_from(ran: Notebook, chapters: Sequence[Notebook]) -> Record:
     try:
         chapter = _chapter_of(ran, chapters)
         _check_outputs(ran, chapter)
-        record = record_of(ran)
+        record = record_of(ran, chapter.name, _code(ran, chapter))
     except (TypeError, KeyError) as error:
         raise BookError(f"{ran.source} has a damaged output ({error}). {AGAIN}") from None
-    record["chapters"] = {
-        chapter.name: record["chapters"][ran.name] | {"code": _code(ran, chapter)}
-    }
-    return parse_record(json.dumps(record).encode(), ran.source)
+    return parse_record(json.dumps(record).encode(), ran.source, AGAIN)
 
 
 def _chapter_of(ran: Notebook, chapters: Sequence[Notebook]) -> Notebook:

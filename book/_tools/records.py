@@ -43,10 +43,10 @@ SCHEMA = _object(
     gpu={"type": "boolean"},
     chapters={"type": "object", "additionalProperties": _CHAPTER},
 )
+RESTORE = "Restore it from version control, or remove it and record again."
 
 
-def parse_record(content: bytes, source: object) -> Record:
-    way_out = "Restore it from version control, or remove it and record again."
+def parse_record(content: bytes, source: object, way_out: str = RESTORE) -> Record:
     try:
         record: Record = json.loads(content)
         check_format(record.get("format") if isinstance(record, dict) else None, FORMAT, source)
@@ -65,20 +65,21 @@ def read_records(folder: Path) -> list[Record]:
     return sorted(records, key=lambda record: not record["gpu"])
 
 
-def record_of(executed: Notebook) -> Record:
-    """A record of this one run."""
+def record_of(executed: Notebook, name: str = "", code: str = "") -> Record:
+    """A record of this one run. The chapter's name and hash are the notebook's, unless given."""
     run = executed.run
     if run is None:
         raise BookError(f"{executed.name} does not call start_chapter(), which names the machine.")
     if duplicates := duplicate_ids([executed]):
         raise BookError(f"{executed.name} uses a claim id twice. Rename: {', '.join(duplicates)}.")
-    entry = {name: run[name] for name in ("date", "cpu", "cores", "versions")}
-    entry |= {"code": executed.code_hash, "claims": [asdict(claim) for claim in executed.claims]}
+    entry = {key: run[key] for key in ("date", "cpu", "cores", "versions")}
+    entry["code"] = code or executed.code_hash
+    entry["claims"] = [asdict(claim) for claim in executed.claims]
     return {
         "format": FORMAT,
         "hardware": run["hardware"],
         "gpu": run["gpu"],
-        "chapters": {executed.name: entry},
+        "chapters": {name or executed.name: entry},
     }
 
 

@@ -1,5 +1,7 @@
 """The book itself: its stored outputs, records, pages and layout."""
 
+import ast
+import inspect
 import re
 
 import pytest
@@ -64,7 +66,8 @@ def test_figures_have_alt_text(notebook):
 
 
 @pytest.mark.parametrize("page", ["README.md", "book/reference.md"])
-def test_examples_run(page, capsys):
+def test_examples_run(page, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S):
         exec(example, {})
     assert "speed" in capsys.readouterr().out
@@ -73,6 +76,50 @@ def test_examples_run(page, capsys):
 def test_the_reference_covers_the_public_names():
     reference = (ROOT / "book/reference.md").read_text()
     assert sorted(re.findall(r":: stepwatch\.(\w+)$", reference, re.M)) == stepwatch.__all__
+
+
+def test_the_reference_has_an_example_of_each_and_describes_every_argument():
+    reference = (ROOT / "book/reference.md").read_text()
+    examples = "".join(re.findall(r"```python\n(.*?)```", reference, re.S))
+    for name in stepwatch.__all__:
+        assert f"sw.{name}(" in examples
+        helper = getattr(stepwatch, name)
+        for argument in inspect.signature(helper).parameters:
+            assert re.search(rf"\b{argument}\b", helper.__doc__), f"{name}({argument}=)"
+
+
+def test_the_cheat_sheets_calls_fit_the_helpers():
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "book/cheat-sheet.md").read_text(), re.S)[-1]
+    calls = [it for it in ast.walk(ast.parse(code)) if isinstance(it, ast.Call)]
+    calls = [call for call in calls if isinstance(call.func, ast.Attribute)]
+    assert len(calls) == code.count("sw.")
+    for call in calls:
+        inspect.signature(getattr(stepwatch, call.func.attr)).bind(*call.args)
+
+
+@each_chapter
+def test_a_chapter_is_in_the_pages_that_lead_to_it(notebook):
+    for page in ("symptoms", "glossary", "cheat-sheet"):
+        assert notebook.source.name in (ROOT / f"book/{page}.md").read_text()
+    notes = (ROOT / "book/teaching-notes.md").read_text()
+    section = notes.partition(f"## {notebook.title}\n")[2].partition("\n## ")[0]
+    parts = [f"objectives {notebook.name[:2]}", "Likely wrong predictions", "Ask the room"]
+    assert [it for it in [*parts, "| A CPU", "| A T4", "| A newer card"] if it not in section] == []
+
+
+def test_the_timetables_add_up_and_set_exercises_that_exist():
+    page, ends = (ROOT / "book/teaching.md").read_text(), []
+    counts = {notebook.title: len(notebook.exercises) for notebook in NOTEBOOKS}
+    now = 0
+    for row in re.findall(r"^\| \d+:\d\d .*", page, re.M):
+        start, length, what, exercises = (cell.strip() for cell in row.split("|")[1:-1])
+        assert start == f"{now // 60}:{now % 60:02}", row
+        if (title := re.match(r"\[(.+?)\]", what)) and exercises:
+            assert int(exercises[-1]) <= counts[title[1]]
+        ends += [now] * (not length)
+        now = now + int(length) if length else 0
+    assert ends == [90, 210, 450]
+    assert f"stepwatch-{stepwatch.__version__}-py3" in page
 
 
 LAYERS = ["measuring", "inspecting", "techniques"]

@@ -1,26 +1,22 @@
 """The offline node: gathering wheels, the script, the archive, and taking it in."""
 
-import importlib.metadata
 import os
 import random
 import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import time
-import venv
 import zipfile
-from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from book._tools import archive
 from book._tools.checkout import RECORDS, ROOT, BookError
 from book._tools.records import merge_record, read_records, record_of
 from book._tools.stored import Notebook
 from book._tools.take_in import LOGS, take_in
+from tests.book.runtimes import bare_python
 from tests.book.tiny import (
     CLAIM,
     START,
@@ -53,21 +49,6 @@ def checkout(tmp_path):
     return root
 
 
-def bare_node(folder):
-    """The bin folder of a Python with the scientific packages, and no Jupyter, pytest or pip."""
-    venv.create(folder, symlinks=True)
-    site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    wanted, seen = ["torch", "numpy", "scipy", "pandas", "matplotlib"], set()
-    while wanted:
-        package = importlib.metadata.distribution(wanted.pop())
-        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"} - seen:
-            (site / top).symlink_to(package.locate_file(top))
-            seen.add(top)
-        needs = map(Requirement, package.requires or [])
-        wanted += [n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})]
-    return folder / "bin"
-
-
 def start_node(root, folder, *arguments, **environment):
     script = [shutil.which("bash"), ROOT / "book/_tools/node.sh", f"--root={root}"]
     environment = environment or os.environ | {"PYTHON": sys.executable}
@@ -80,7 +61,8 @@ def steps_in(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the wheels are for Linux")
 def test_the_round_trip_needs_only_bash_and_the_nodes_python(checkout, tmp_path):
-    only_python = {"PATH": str(bare_node(tmp_path / "node")), "PYTHONDONTWRITEBYTECODE": "1"}
+    python = bare_python(tmp_path / "node", "torch", "numpy", "scipy", "pandas", "matplotlib")
+    only_python = {"PATH": str(python.parent), "PYTHONDONTWRITEBYTECODE": "1"}
     assert start_node(checkout, tmp_path / "no wheels", **only_python).wait() == 1
     assert "make wheels NODE_PYTHON=3." in steps_in(tmp_path / "no wheels")["stopped"]
 

@@ -185,12 +185,9 @@ def exercises():
     """Each exercise's name, its untouched cell, and the solution folded under it."""
     found = {}
     for path in find_chapters(ROOT):
-        for cell, following in itertools.pairwise(Notebook.read(path).node.cells):
-            if "exercise" in cell.metadata.get("tags", []):
-                solution = re.search(
-                    r"Hint.*?Solution.*?```python\n(.*?)```", following.source, re.S
-                )
-                found[re.search(r'check\("(.+?)"', cell.source)[1]] = cell.source, solution[1]
+        for cell, help in Notebook.read(path).exercises:
+            solution = re.search(r"Hint.*?Solution.*?```python\n(.*?)```", help.source, re.S)
+            found[re.search(r'check\("(.+?)"', cell.source)[1]] = cell.source, solution[1]
     return found
 
 
@@ -205,6 +202,7 @@ def feedback_on(name, source):
 
 def test_every_exercise_has_a_check_and_wrong_answers():
     assert set(EXERCISES) == set(CHECKS) == set(MISTAKES)
+    assert min(map(len, MISTAKES.values())) >= 2
 
 
 @pytest.mark.parametrize("name", EXERCISES)
@@ -220,6 +218,7 @@ def test_the_solution_passes_and_an_untouched_cell_does_not_raise(name):
 @pytest.mark.filterwarnings("ignore:Profiler won't be using warmup")
 def test_a_mistake_earns_its_hint(name, old, new, hint):
     feedback = feedback_on(name, EXERCISES[name][1].replace(old, new))
+    assert "Checking your answer raised" not in feedback.message, "an exception is no hint"
     assert feedback.status == "not yet"
     assert hint in feedback.message
     assert not torch.is_anomaly_enabled()

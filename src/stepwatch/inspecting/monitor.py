@@ -23,7 +23,15 @@ SHORTEST = 0.1  # seconds. The system counts CPU time in ticks of 10 ms or so.
 
 @dataclass(frozen=True)
 class Reading:
-    """Taken ``seconds`` after the one before."""
+    """One reading of a monitor.
+
+    Attributes:
+        seconds: The time since the one before.
+        cores: How many CPU cores were busy in that time.
+        memory: The bytes of host memory in use.
+        gpu_utilisation: A share from 0 to 1, or None.
+        gpu_memory: The bytes in use on the whole card, or None.
+    """
 
     seconds: float
     cores: float

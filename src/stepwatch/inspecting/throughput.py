@@ -22,7 +22,14 @@ Batch = TypeVar("Batch")
 
 @dataclass(frozen=True)
 class Window:
-    """Some batches in a row. ``waited`` is the part of ``seconds`` spent waiting for them."""
+    """Some batches in a row.
+
+    Attributes:
+        batches: How many.
+        samples: Their samples.
+        seconds: Their time.
+        waited: The part of that time that was spent waiting for them.
+    """
 
     batches: int
     samples: int
@@ -187,7 +194,7 @@ class ThroughputMeter:
         self.total_samples = check_count(state.get("total_samples"), "total_samples", 0)
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row per window."""
+        """One row per window, with its ``samples_per_second`` too."""
         frame = display.frame_of(Window, self.windows)
         return frame.assign(samples_per_second=frame["samples"] / frame["seconds"])
 

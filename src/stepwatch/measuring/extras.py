@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from importlib import metadata
 from importlib.util import find_spec
 
-# By the name to import: the name to install, and the oldest version that pyproject.toml allows.
+# By the name to import: the name to install, and the oldest version that runs the chapters.
 PACKAGES = {
     "torch": ("torch", "2.6"),
     "numpy": ("numpy", "1.26"),
     "scipy": ("scipy", "1.12"),
     "pandas": ("pandas", "2.1"),
-    "matplotlib": ("matplotlib", "3.8"),
+    "matplotlib": ("matplotlib", "3.9"),
     "psutil": ("psutil", "5.9"),
     "msgspec": ("msgspec", "0.18"),
     "sklearn": ("scikit-learn", "1.3"),

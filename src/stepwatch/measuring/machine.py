@@ -16,7 +16,15 @@ import torch
 
 @dataclass(frozen=True)
 class Machine:
-    """The hardware and libraries behind a result."""
+    """The hardware and libraries behind a result.
+
+    Attributes:
+        cpu: The CPU's name.
+        cores: The logical cores that the process may use.
+        threads: PyTorch's number of CPU threads.
+        accelerator: The GPU's name, or None.
+        versions: Those of Python and the libraries, by name.
+    """
 
     cpu: str
     cores: int

@@ -76,7 +76,7 @@ class Measurement(Timing):
     machine: Machine
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row per sample."""
+        """One row per block: its ``seconds`` per call, and ``device_seconds`` if asked for."""
         import pandas as pd
 
         frame = pd.DataFrame({"seconds": self.samples}).rename_axis("block")
@@ -160,7 +160,11 @@ class Comparison(Mapping[str, Variant]):
         return len(self._variants)
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row per variant."""
+        """One row per variant.
+
+        The columns are ``median``, ``speedup``, the interval's ``low`` and ``high``, ``verdict``,
+        and if they were asked for, ``device_median`` and ``peak_memory``.
+        """
         import pandas as pd
 
         rows = [

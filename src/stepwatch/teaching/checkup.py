@@ -59,7 +59,7 @@ class Checkup:
         for number, needs in enumerate(CHAPTERS.values(), 1):
             chapters.append((f"{number:2}", needs.title, *self.outlook(needs)))
         facts = [display.wrapped(f"{name:10}{fact}", " " * 10) for name, fact in self.facts]
-        advice = [display.wrapped(f"- {line}", "  ") for line in self.advice]
+        advice = [_item(*line.split("\n")) for line in self.advice]
         parts = ["\n".join(facts), display.text_table(chapters), "\n".join(advice)]
         parts.append(f"This machine can run {self.running} of the {len(CHAPTERS)} chapters.")
         return "\n\n".join(filter(None, parts))
@@ -78,6 +78,11 @@ def check_machine() -> Checkup:
     return found
 
 
+def _item(advice: str, *commands: str) -> str:
+    """A command stays on one line, to be copied."""
+    return "\n    ".join([display.wrapped(f"- {advice}", "  "), *commands])
+
+
 def _check_packages(found: Checkup) -> None:
     absent, old = extras.missing(MODULES), extras.too_old(MODULES)
     found.unusable = [module for module in MODULES if module in absent + old]
@@ -86,7 +91,7 @@ def _check_packages(found: Checkup) -> None:
     found.facts.append(("Packages", ", ".join(versions) or "none"))
     if found.unusable:
         found.advice.append(
-            f"Some packages are missing or too old. Run: {pip_line(found.unusable)}"
+            f"Some packages are missing or too old. Run:\n{pip_line(found.unusable)}"
         )
     for module in BASICS:
         try:
@@ -94,9 +99,11 @@ def _check_packages(found: Checkup) -> None:
                 importlib.import_module(module)
         except Exception as error:  # A broken installation can raise anything.
             found.unusable.append(module)
-            found.advice.append(f"Importing {module} failed: {error}. Install it again.")
+            found.advice.append(
+                f"Importing {module} failed: {_first_line(error)}. Install it again."
+            )
     if extras.missing(["ipykernel"]):
-        found.advice.append("To open the notebooks here, run: pip install jupyterlab")
+        found.advice.append("To open the notebooks here, run:\npip install jupyterlab")
 
 
 def _check_hardware(found: Checkup) -> None:
@@ -121,7 +128,7 @@ def _check_hardware(found: Checkup) -> None:
     if device.type == "cuda" and "triton" not in found.scopes:
         found.advice.append("Triton does not work here. It needs Linux and a C compiler.")
     if device.type == "cuda" and extras.missing(["pynvml"]):
-        found.advice.append(f"To read an NVIDIA GPU's utilisation, run: {pip_line(['pynvml'])}")
+        found.advice.append(f"To read an NVIDIA GPU's utilisation, run:\n{pip_line(['pynvml'])}")
 
 
 def _check_gpu(found: Checkup) -> None:
@@ -133,7 +140,7 @@ def _check_gpu(found: Checkup) -> None:
         free, total = torch.cuda.mem_get_info()
     except RuntimeError as error:
         found.failure = "the GPU does not work"
-        found.facts.append(("GPU", f"found, but it fails: {str(error).splitlines()[0]}"))
+        found.facts.append(("GPU", f"found, but it fails: {_first_line(error)}"))
         found.advice.append(
             "Install a build of torch that suits this card and its driver. To use the CPU "
             "meanwhile, set CUDA_VISIBLE_DEVICES=-1."
@@ -164,3 +171,7 @@ def _why_no_gpu() -> list[str]:
     if "COLAB_RELEASE_TAG" in os.environ:
         return ["For a GPU, choose Runtime > Change runtime type."]
     return []
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

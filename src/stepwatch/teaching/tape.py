@@ -62,8 +62,12 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+class CaptureError(RuntimeError):
+    """A CUDA graph could not have captured this either."""
+
+
 def _refuse(reason: str) -> None:
-    raise RuntimeError(f"The replay tape cannot record an operation that {reason}.")
+    raise CaptureError(f"The replay tape cannot record an operation that {reason}.")
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import zlib
 from pathlib import Path
 
@@ -26,13 +27,23 @@ class TraceError(ValueError):
     """The file is not a whole trace."""
 
 
+class _ShortReads(io.BufferedReader):
+    """From Python 3.12, gzip reads so far ahead that `tell` would not say what it has unpacked."""
+
+    short = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(min(size, 2**13) if self.short and size else size)
+
+
 def content_of(path: Path, max_bytes: int) -> bytearray:
     """The JSON text in UTF-8, with no byte-order mark."""
     if path.is_dir():
         raise TraceError(f"{path} is a folder. Name one trace in it, such as a .pt.trace.json.")
     content, size = bytearray(), path.stat().st_size
-    with path.open("rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    with _ShortReads(io.FileIO(path)) as raw:
+        raw.short = raw.peek(2)[:2] == b"\x1f\x8b"
+        stream = gzip.GzipFile(fileobj=raw) if raw.short else raw
         expected = size if stream is raw else 0
         try:
             while expected <= max_bytes and (chunk := stream.read(CHUNK)):

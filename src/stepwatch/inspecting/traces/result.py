@@ -40,6 +40,14 @@ class DeviceTime:
 
 @dataclass(frozen=True)
 class Kernel:
+    """All the runs of one kernel.
+
+    Attributes:
+        name: As the profiler gave it.
+        count: How often it ran.
+        seconds: Its total time.
+    """
+
     name: str
     count: int
     seconds: float

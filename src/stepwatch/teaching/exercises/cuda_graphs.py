@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.teaching.tape import Tape, recording
+from stepwatch.teaching.tape import CaptureError, Tape, recording
 
 
 def safe_replay(function: Callable[..., Callable[[Tensor], Tensor]]) -> str | None:
@@ -31,8 +31,11 @@ def safe_replay(function: Callable[..., Callable[[Tensor], Tensor]]) -> str | No
 
 def padded_mean(function: Callable[[Tensor, Tensor], Tensor]) -> str | None:
     losses, count, tape = torch.ones(4), torch.tensor(4), Tape()
-    with recording(tape):
-        mean = function(losses, count)
+    try:
+        with recording(tape):
+            mean = function(losses, count)
+    except CaptureError as error:
+        return f"{error} Keep every row, and set the padding's losses to zero with torch.where."
     cases = [
         ([1, 2, 3, 6], 4, 3, "With no padding, it is the plain mean."),
         ([1, 3, 0, 0], 2, 2, "Divide by the number of real rows."),
@@ -50,8 +53,11 @@ def padded_mean(function: Callable[[Tensor, Tensor], Tensor]) -> str | None:
 
 def graphed_ramp(function: Callable[[int], Callable[[], Tensor]]) -> str | None:
     ramp, tape, found = function(4), Tape(), []
-    with recording(tape):
-        value = ramp()
+    try:
+        with recording(tape):
+            value = ramp()
+    except CaptureError as error:
+        return f"{error} Python's min and if read the value, so use a tensor's clamp."
     for _ in range(6):
         tape.replay()
         found.append(round(float(value), 4))

@@ -1,9 +1,10 @@
 """Chapter 9's exercises."""
 
-import math
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
+
+from stepwatch.teaching.exercises.cases import first_miss
 
 
 def loop_time(function: Callable[[float, float, int, int], float]) -> str | None:
@@ -13,10 +14,7 @@ def loop_time(function: Callable[[float, float, int, int], float]) -> str | None
         ((8, 2, 8, 8), 2, "No number of workers beats the step itself."),
         ((8, 1, 8, 2), 4, "Workers beyond the cores only take turns."),
     ]
-    for arguments, expected, hint in cases:
-        if not math.isclose(found := function(*arguments), expected):
-            return f"For {arguments} you give {found:g}, and not {expected}. {hint}"
-    return None
+    return first_miss(function, cases)
 
 
 def shard(function: Callable[[list[int], Any], Iterable[int]]) -> str | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.inspecting.syncs import find_syncs
+from stepwatch.teaching.exercises.cases import first_miss
 
 
 def overall_gain(function: Callable[[float, float], float]) -> str | None:
@@ -16,10 +17,7 @@ def overall_gain(function: Callable[[float, float], float]) -> str | None:
         ((0.5, math.inf), 2, "Even if the part took no time, the rest would remain."),
         ((0.8, 4), 2.5, "Add the new time of the part to the time of the rest."),
     ]
-    for arguments, expected, hint in cases:
-        if not math.isclose(found := function(*arguments), expected):
-            return f"For {arguments} you give {found:g}, and not {expected}. {hint}"
-    return None
+    return first_miss(function, cases)
 
 
 def quiet_accuracy(function: Callable[[list[tuple[Tensor, Tensor]]], float]) -> str | None:

@@ -1,11 +1,12 @@
 """Chapter 11's exercises."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+
+from stepwatch.teaching.exercises.cases import first_miss
 
 
 def scaling_efficiency(function: Callable[[list[int], list[float], float], float]) -> str | None:
@@ -14,10 +15,7 @@ def scaling_efficiency(function: Callable[[list[int], list[float], float], float
         (([10, 10], [1.0, 2.0], 10), 0.5, "The step ends when the slowest rank does."),
         (([10, 6], [1.0, 1.0], 10), 0.8, "The ranks' batches can differ, so count them all."),
     ]
-    for arguments, expected, hint in cases:
-        if not math.isclose(found := function(*arguments), expected):
-            return f"For {arguments} you give {found:g}, and not {expected}. {hint}"
-    return None
+    return first_miss(function, cases)
 
 
 class _Replica:

@@ -10,13 +10,15 @@ import torch
 
 
 class Backend(Protocol):
+    """What a stand-in for CUDA graphs has to provide."""
+
     def aside(self) -> contextlib.AbstractContextManager[None]:
         """Inside, work goes where the capture's will, in order with the work around the block."""
 
     def capture(
         self, run: Callable[[], Any], generators: Sequence[torch.Generator]
     ) -> tuple[Callable[[], None], Any]:
-        """Record `run` without effect. Returns the replay, and the outputs that it fills."""
+        """Record ``run`` without effect. Returns the replay, and the outputs that it fills."""
 
 
 class CudaGraphs:

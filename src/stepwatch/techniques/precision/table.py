@@ -87,7 +87,7 @@ class PrecisionTable(Mapping[str, ModeResult]):
         return len(self._modes)
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row per mode."""
+        """One row per mode. Each speed-up also has ``_low``, ``_high`` and ``_verdict`` columns."""
         import pandas as pd
 
         rows = []

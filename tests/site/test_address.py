@@ -1,0 +1,77 @@
+"""The one setting that adds the Colab buttons."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from book._tools.address import CONFIG, Address, check_first_cells, read_address, set_address
+from book._tools.checkout import NOTEBOOKS, ROOT, BookError, find_chapters
+from book._tools.stored import Notebook
+from tests.book.runtimes import copy_checkout
+from tests.book.tiny import contents
+
+URL = "https://github.com/OWNER/REPO"
+
+
+@pytest.fixture
+def root(tmp_path):
+    set_address(root := copy_checkout(tmp_path / "checkout"), "")
+    return root
+
+
+def test_the_committed_first_cells_match_the_setting():
+    check_first_cells(ROOT)
+    for path in find_chapters(ROOT):
+        assert f'prepare("{path.stem}")' in Notebook.read(path).node.cells[0].source
+
+
+@pytest.mark.parametrize("text", [URL, f"{URL}/", f"{URL}.git", "git@github.com:OWNER/REPO.git"])
+def test_the_usual_spellings_are_one_address(text):
+    assert Address.parse(text) == Address(f"git+{URL}@main", "OWNER/REPO/blob/main")
+
+
+def test_a_branch_and_a_local_url():
+    assert Address.parse(f"{URL}/tree/next/v2").url_of("a.md") == f"{URL}/blob/next/v2/a.md"
+    assert Address.parse("file:///a/b").url_of("a.ipynb") is None
+
+
+@pytest.mark.parametrize("text", ["OWNER/REPO", "https://github.com/OWNER", f'{URL}"', "stepwatch"])
+def test_a_bad_address_changes_nothing(root, text):
+    before = contents(root)
+    with pytest.raises(BookError, match=re.escape(f"Write {URL}")):
+        set_address(root, text)
+    assert contents(root) == before
+
+
+def test_setting_it_keeps_the_outputs_and_can_be_undone(root):
+    before = contents(root)
+    assert len(set_address(root, f"{URL}-with-a-name-{'so-long-' * 9}")) == len(find_chapters(root))
+    assert all(list(Notebook.read(path).problems()) == [] for path in find_chapters(root))
+    for check in (["check"], ["format", "--check"]):
+        ruff = [sys.executable, "-m", "ruff", *check, "--no-cache", NOTEBOOKS]
+        assert subprocess.run(ruff, cwd=root).returncode == 0
+    assert set_address(root, None) == []
+    set_address(root, "")
+    assert contents(root) == before
+
+
+def test_the_site_gets_its_buttons_once_the_notebooks_can_install(root, build):
+    (root / CONFIG).write_text(
+        (root / CONFIG).read_text().replace('address: ""', f"address: {URL}")
+    )
+    assert read_address(root) == Address.parse(URL)
+    refused = build(root, root)
+    assert (refused.returncode != 0, "Run `make address`" in refused.stderr) == (True, True)
+
+    set_address(root, None)
+    assert build(root, root).returncode == 0
+    colab = "https://colab.research.google.com/github/OWNER/REPO/blob/main/notebooks"
+    for path in find_chapters(root):
+        page = (root / f"_build/html/notebooks/{path.stem}.html").read_text()
+        assert re.findall(r'href="([^"]+)">Open in Colab', page) == [f"{colab}/{path.name}"]
+        assert f'"git+{URL}@main"' in Notebook.read(path).node.cells[0].source
+    alone = Notebook.read(root / "_build/html/downloads/05_per_example_gradients.ipynb").prose
+    assert f"({colab}/02_fair_comparisons.ipynb)" in alone
+    assert f"({URL}/blob/main/book/benchmarks.md)" in alone

@@ -1,0 +1,106 @@
+"""The workshop kit, unpacked elsewhere and opened with no server."""
+
+import re
+import zipfile
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from book._tools import downloads, kit
+from book._tools.checkout import ROOT, BookError, find_chapters
+from book._tools.stored import Notebook
+
+each_chapter = pytest.mark.parametrize("path", find_chapters(ROOT), ids=lambda path: path.stem)
+
+
+@pytest.fixture(scope="module")
+def unpacked(site, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a kit")
+    kit.pack(ROOT, site, folder / "kit.zip")
+    zipfile.ZipFile(folder / "kit.zip").extractall(folder)
+    return folder / kit.NAME
+
+
+def test_without_a_site_there_is_no_kit(tmp_path):
+    with pytest.raises(BookError, match="make kit"):
+        kit.pack(ROOT, tmp_path, tmp_path / "kit.zip")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_readme_names_files_that_are_there(unpacked):
+    readme = (unpacked / "README.txt").read_text()
+    names = re.findall(r"^(\S+/|index\.html) ", readme, re.M) + re.findall(r"\./(\S+\.whl)", readme)
+    assert [(unpacked / name).exists() for name in names] == [True] * 6
+
+
+@each_chapter
+def test_learners_get_hints_and_no_outputs_or_solutions(unpacked, path):
+    original, learner = Notebook.read(path), Notebook.read(unpacked / "learner" / path.name)
+    assert learner.code_hash == original.code_hash
+    assert not any(cell.outputs or cell.execution_count for cell in learner.code_cells)
+    assert learner.prose.count("<summary>Hint") == len(original.exercises)
+    assert learner.prose.count("<details>") == learner.prose.count("</details>")
+    assert "Solution" not in learner.prose
+    for _, help in original.exercises:
+        assert downloads.solution_in(help.source) not in learner.prose
+    assert re.findall("^#.*", learner.prose, re.M) == re.findall("^#.*", original.prose, re.M)
+
+
+@each_chapter
+def test_solved_notebooks_have_the_stored_results_and_the_answers(unpacked, path):
+    original, solved = Notebook.read(path), Notebook.read(unpacked / "solved" / path.name)
+    assert (solved.claims, solved.run) == (original.claims, original.run)
+    for (cell, help), (untouched, _) in zip(solved.exercises, original.exercises, strict=True):
+        assert cell.source.startswith(downloads.solution_in(help.source))
+        assert cell.source.endswith(untouched.source.splitlines()[-1])
+        assert (cell.outputs, "NotImplementedError" in cell.source) == ([], False)
+
+
+def test_the_notebooks_are_valid_and_their_links_stay_in_the_kit(unpacked):
+    links = []
+    for path in [*unpacked.glob("learner/*"), *unpacked.glob("solved/*")]:
+        nbformat.validate((notebook := Notebook.read(path)).node)
+        found = re.findall(r"\]\((?!https://)([^)#]+)", notebook.prose)
+        links += [path.parent / link for link in found]
+    assert len(links) > 50
+    assert [link for link in links if not link.is_file()] == []
+
+
+def test_the_site_opens_from_a_folder(visit, unpacked):
+    page = visit((unpacked / "index.html").as_uri())
+    page.locator("nav.bd-links a", has_text="Diagnose your own").click()
+    expect(page.locator("div.math svg")).to_be_visible()
+    page.wait_for_load_state()
+
+
+@each_chapter
+def test_a_deck_has_the_whole_chapter_and_every_slide_fits(visit, unpacked, path):
+    notebook = Notebook.read(path)
+    page = visit((unpacked / "slides" / f"{path.stem}.html").as_uri())
+    page.wait_for_selector(".reveal.ready")
+    fits = "all => all.map((it) => [it.dataset.fits, parseFloat(getComputedStyle(it).fontSize)])"
+    sizes = page.eval_on_selector_all("main", fits)
+    assert [n for n, (fit, size) in enumerate(sizes, 1) if fit != "true" or size < 18] == []
+
+    widths = page.eval_on_selector_all("img[alt]", "all => all.map((it) => it.naturalWidth)")
+    assert len(widths) == path.read_text().count('"image/png"')
+    assert all(widths)
+    assert page.locator(".sw-claim").count() == len(notebook.claims)
+    assert page.locator("section.predict").count() == 1
+    assert page.locator(".solution").count() == len(notebook.exercises)
+    assert not re.search(r"\$|\\\(|\*\*", " ".join(page.locator("main p").all_text_contents()))
+    assert page.locator("[data-mjx-error], main:empty").count() == 1  # the title
+
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("section.present h2")).to_have_text("The puzzle")
+    expect(page.locator("section.present footer")).to_contain_text(notebook.run["hardware"])
+
+
+def test_the_speakers_notes_open(visit, unpacked):
+    page = visit((unpacked / "slides/01_async_timing.html").as_uri() + "#/6")
+    page.wait_for_selector(".reveal.ready")
+    with page.expect_popup() as popup:
+        page.keyboard.press("s")
+    notes = popup.value.locator(".speaker-controls-notes")
+    expect(notes).to_contain_text("A GPU program runs on two processors", timeout=20_000)

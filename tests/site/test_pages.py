@@ -1,0 +1,163 @@
+"""Every page of the built site, in a browser."""
+
+import io
+import re
+from functools import cache
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from book._tools.checkout import ROOT, find_chapters
+from book._tools.stored import Notebook
+
+PAGES = re.findall(r"(?:root|file): (\S+)", (ROOT / "_toc.yml").read_text())
+PHONE = 375
+
+# The lowest contrast of any text, by WCAG's formula, against the colours that lie behind it.
+LOWEST_CONTRAST = """(root) => {
+  const numbers = (colour) => [...colour.match(/[\\d.]+/g).map(Number), 1];
+  const over = (top, under) => under.map((value, i) => top[i] * top[3] + value * (1 - top[3]));
+  const behind = (it) => it
+    ? over(numbers(getComputedStyle(it).backgroundColor), behind(it.parentElement))
+    : [255, 255, 255];
+  const linear = (v) => (v /= 255) <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4;
+  const light = ([r, g, b]) => 0.2126 * linear(r) + 0.7152 * linear(g) + 0.0722 * linear(b) + 0.05;
+  const hasText = (it) => [...it.childNodes].some((n) => n.nodeType == 3 && n.data.trim());
+  return [...root.querySelectorAll("*")]
+    .filter((it) => hasText(it) && it.checkVisibility() && !it.closest(".headerlink, style"))
+    .map((it) => {
+      const paper = behind(it), ink = over(numbers(getComputedStyle(it).color), paper);
+      const ratio = light(ink) / light(paper);
+      return [Math.max(ratio, 1 / ratio), it.outerHTML.slice(0, 120)];
+    })
+    .sort((a, b) => a[0] - b[0])[0];
+}"""
+
+PROSE = """(root) => {
+  const copy = root.cloneNode(true);
+  copy.querySelectorAll("code, pre, dt, script, style").forEach((it) => it.remove());
+  return copy.textContent;
+}"""
+
+
+@cache
+def ids_in(path):
+    return set(re.findall(r'\bid="([^"]+)"', path.read_text()))
+
+
+def test_every_page_is_in_the_menu():
+    sources = [*ROOT.glob("book/*.md"), *find_chapters(ROOT)]
+    assert sorted(PAGES) == sorted(f"{path.parent.name}/{path.stem}" for path in sources)
+
+
+@pytest.mark.parametrize("name", [*PAGES, "search"])
+def test_a_page_is_whole_and_readable(visit, site, served, name):
+    page = visit(f"{name}.html", color_scheme="dark")
+    article = page.locator("#main-content")
+
+    for link in page.eval_on_selector_all("a[href]", "all => all.map((a) => a.href)"):
+        if link.startswith(served):
+            target = site / unquote(urlsplit(link.removeprefix(served)).path)
+            anchor = unquote(urlsplit(link).fragment)
+            assert target.is_file(), link
+            assert not anchor or anchor in ids_in(target), link
+        else:
+            assert link.startswith("https://"), link
+            assert "executablebooks" not in link
+
+    for width, alt in article.locator("img").evaluate_all(
+        "a => a.map((i) => [i.naturalWidth, i.alt])"
+    ):
+        assert width > 0
+        assert len(alt.split()) > 8, alt
+
+    if formulas := page.locator(".math").count():
+        expect(page.locator(".math > mjx-container > svg")).to_have_count(formulas)
+    assert page.locator("[data-mjx-error]").count() == 0
+    prose = article.evaluate(PROSE)
+    assert not re.search(r"\$|\\\(|\*\*|\]\(|<!--|``", prose), "some markup was not rendered"
+
+    assert page.locator("html").get_attribute("data-theme") == "dark"
+    contrast, where = article.evaluate(LOWEST_CONTRAST)
+    assert contrast >= 4.5, where
+
+    page.set_viewport_size({"width": PHONE, "height": 700})
+    page.wait_for_function(f"document.documentElement.scrollWidth <= {PHONE}", timeout=5000)
+
+
+@pytest.mark.parametrize("path", find_chapters(ROOT), ids=lambda path: path.stem)
+def test_a_chapter_shows_its_verdicts_figures_and_solutions(visit, path):
+    notebook = Notebook.read(path)
+    page = visit(f"notebooks/{path.stem}.html", color_scheme="dark")
+    verdicts = page.locator(".sw-claim .sw-badge:visible").all_inner_texts()
+    assert verdicts == [claim.label for claim in notebook.claims]
+
+    figures = page.locator(".cell_output img")
+    assert figures.count() == path.read_text().count('"image/png"')
+    # Black ink on the figure's paper, as the theme dims them both.
+    grey = np.array(Image.open(io.BytesIO(figures.first.screenshot())).convert("L"))[4:-4, 4:-4]
+    assert np.percentile(grey, 90) > 180
+    assert grey.min() < 60
+
+    solutions = page.locator("details:has(> summary:text-is('Solution'))")
+    assert solutions.count() == len(notebook.exercises)
+    for solution in solutions.all():
+        expect(solution.locator("pre")).to_be_hidden()
+        solution.locator("summary").dispatch_event("click")
+        expect(solution.locator("pre")).to_be_visible()
+    assert page.get_by_text("Set up: run this first").count() == 0
+    assert page.locator("a[href*='colab.research']").count() == ("git+https" in path.read_text())
+
+
+def test_maths_is_there_to_be_checked(visit):
+    expect(
+        visit("notebooks/05_per_example_gradients.html").locator("div.math svg").first
+    ).to_be_visible()
+
+
+def test_folded_code_opens(visit):
+    folded = visit("notebooks/01_async_timing.html").locator("details.hide").first
+    expect(folded.locator("pre")).to_be_hidden()
+    folded.locator("summary").click()
+    expect(folded.locator("pre")).to_contain_text("start_chapter()")
+
+
+def test_search_leads_to_the_chapter(visit):
+    page = visit("book/index.html")
+    page.locator(".search-button-field:visible").click()
+    page.keyboard.type("straggler\n")
+    result = page.locator("#search-results a[href*='11_sweeps_and_clusters']").first
+    expect(result).to_be_visible(timeout=20_000)
+    page.wait_for_load_state("networkidle")
+    result.click()
+    expect(page.locator("article h1:visible")).to_contain_text("Sweeps and clusters")
+    page.wait_for_load_state()
+
+
+def test_the_menu_works_on_a_phone(visit):
+    page = visit("book/index.html", width=PHONE, has_touch=True)
+    entry = page.locator("nav.bd-links a", has_text="Data loading")
+    expect(entry).not_to_be_in_viewport()
+    page.locator(".primary-toggle:visible").tap()
+    entry.tap()
+    expect(page.locator("article h1:visible")).to_contain_text("Data loading")
+    page.wait_for_load_state()
+
+
+def test_the_button_downloads_the_stand_alone_notebook(visit, site):
+    page = visit("notebooks/08_cuda_graphs.html")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the notebook").click()
+    assert download.value.suggested_filename == "08_cuda_graphs.ipynb"
+    assert (
+        download.value.path().read_bytes() == (site / "downloads/08_cuda_graphs.ipynb").read_bytes()
+    )
+
+
+@pytest.mark.parametrize("paper", ["A4", "Letter"])
+def test_the_cheat_sheet_prints_on_one_page(visit, paper):
+    pdf = visit("book/cheat-sheet.html").pdf(format=paper)
+    assert len(re.findall(rb"/Type\s*/Page\b", pdf)) == 1

@@ -1,0 +1,103 @@
+"""`stepwatch check`, on this machine and on stand-ins for others."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+
+from book._tools.checkout import ROOT
+from stepwatch.cli import main
+from stepwatch.measuring import claims, extras
+from stepwatch.teaching import checkup
+from tests.book.runtimes import bare_python, environment
+
+
+def report(capsys, status=0):
+    assert main(["check"]) == status
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture
+def t4(monkeypatch):
+    ones = torch.ones
+    monkeypatch.setattr(torch, "ones", lambda size, device: ones(size))
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (14 * 2**30, 15 * 2**30))
+    monkeypatch.setattr(torch.cuda, "utilization", lambda: 0)
+    monkeypatch.setattr(claims, "_triton_works", lambda: True)
+
+
+def test_a_cpu_runs_every_chapter_and_is_told_what_differs(no_gpu, capsys):
+    text = report(capsys)
+    assert f"torch {torch.__version__.partition('+')[0]}" in text
+    assert "Asynchronous timing in part uses the stream model for the GPU 2" in text
+    assert text.endswith("can run 12 of the 12 chapters.")
+
+
+def test_a_t4_lacks_only_tf32(t4, capsys):
+    text = report(capsys)
+    assert "Tesla T4; 14.0 GiB of 15.0 GiB free" in text
+    assert "tf32 no effect here, fp16 native, bf16 emulated" in text
+    assert "AMP and TF32 in part only imitates TF32 7" in text
+    assert ("CUDA graphs in full" in text, "may need" in text) == (True, False)
+
+
+def test_a_small_card_with_no_compiler(t4, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (4 * 2**30, 4 * 2**30))
+    monkeypatch.setattr(claims, "_triton_works", lambda: False)
+    text = report(capsys)
+    assert ("may need 12 GB" in text, "in part skips do_bench" in text) == (True, True)
+
+
+def test_a_gpu_that_fails_at_its_first_kernel(t4, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available\nmore")
+
+    monkeypatch.setattr(torch, "ones", fail)
+    text = report(capsys, status=1)
+    assert ("no kernel image" in text, "CUDA_VISIBLE_DEVICES=-1" in text) == (True, True)
+
+
+@pytest.mark.parametrize(("cuda", "advice"), [(None, "built for CPUs"), ("13.0", "for CUDA 13.0")])
+def test_a_driver_that_torch_does_not_use(no_gpu, monkeypatch, capsys, cuda, advice):
+    monkeypatch.setattr(checkup.shutil, "which", lambda name: name)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    assert advice in report(capsys)
+
+
+def test_a_missing_extra_costs_one_chapter(no_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(extras, "_is_there", lambda module: module != "hydra")
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    text = report(capsys)
+    assert "Sweeps and clusters no needs hydra-core" in text
+    assert 'Run: pip install "hydra-core>=1.3"' in text
+    assert ("CUDA_LAUNCH_BLOCKING is set" in text, "11 of the 12" in text) == (True, True)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_it_works_where_torch_does_not(tmp_path, broken):
+    if broken:
+        (tmp_path / "torch.py").write_text("raise OSError('a library is missing')")
+    command = [bare_python(tmp_path / "python"), "-m", "stepwatch", "check"]
+    variables = environment(PYTHONPATH=str(ROOT / "src"))
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert ("a library is missing" if broken else '"torch>=2.6"') in done.stdout
+    assert re.search(r"^ +pip install .*hydra-submitit-launcher>=1\.2\"$", done.stdout, re.M)
+
+
+@pytest.mark.cuda
+def test_a_real_gpu(capsys):
+    text = report(capsys)
+    assert torch.cuda.get_device_name() in text
+    assert "Debug-API myths in full" in text
