@@ -1,5 +1,6 @@
 """A record from a notebook that a reader ran elsewhere, and downloaded."""
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -74,8 +75,9 @@ def _code(ran: Notebook, chapter: Notebook) -> str:
         if each.get("experiments") == _hash_of(ran):
             return str(each["code"])
     # A committed notebook of an earlier release, with its exercises untouched.
-    if ran.node.metadata.get("stepwatch", {}).get("code") == ran.code_hash:
-        return ran.code_hash
+    with contextlib.suppress(BookError):  # from a cell that is not Python
+        if ran.node.metadata.get("stepwatch", {}).get("code") == ran.code_hash:
+            return ran.code_hash
     raise BookError(
         f"The experiments in {ran.source} differ from those of {chapter.name}, so their results "
         "are not the book's claims. Run a fresh copy, and change nothing above its exercises."

@@ -84,8 +84,11 @@ def test_the_reference_has_an_example_of_each_and_describes_every_argument():
     for name in stepwatch.__all__:
         assert f"sw.{name}(" in examples
         helper = getattr(stepwatch, name)
+        # A helper may leave its shared arguments to the one that it names.
+        named = set(re.findall(r"``(\w+)``", helper.__doc__)) & set(stepwatch.__all__)
+        text = "".join(getattr(stepwatch, each).__doc__ for each in {name, *named})
         for argument in inspect.signature(helper).parameters:
-            assert re.search(rf"\b{argument}\b", helper.__doc__), f"{name}({argument}=)"
+            assert re.search(rf"\b{argument}\b", text), f"{name}({argument}=)"
 
 
 def test_the_cheat_sheets_calls_fit_the_helpers():

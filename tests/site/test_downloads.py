@@ -18,8 +18,8 @@ from tests.book.runtimes import bare_python, copy_checkout, packages_of, run_alo
 from tests.book.tiny import contents, run_tool
 
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "STEPWATCH_QUICK": "1"}
-# These start other Pythons, and read the records. `make test-downloads` runs the rest.
-ALWAYS = ("01_async_timing", "10_filling_the_gpu")
+# This one starts other Pythons, which need the package too. `make test-downloads` runs the rest.
+ALWAYS = ("01_async_timing",)
 
 
 def runtime(folder, modules, *more):

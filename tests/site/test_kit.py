@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from book._tools import downloads, kit
 from book._tools.checkout import ROOT, BookError, find_chapters
 from book._tools.stored import Notebook
+from tests.site.markup import unrendered_in
 
 each_chapter = pytest.mark.parametrize("path", find_chapters(ROOT), ids=lambda path: path.stem)
 
@@ -89,7 +90,7 @@ def test_a_deck_has_the_whole_chapter_and_every_slide_fits(visit, unpacked, path
     assert page.locator(".sw-claim").count() == len(notebook.claims)
     assert page.locator("section.predict").count() == 1
     assert page.locator(".solution").count() == len(notebook.exercises)
-    assert not re.search(r"\$|\\\(|\*\*", " ".join(page.locator("main p").all_text_contents()))
+    assert unrendered_in(page.locator(".slides")) == []
     assert page.locator("[data-mjx-error], main:empty").count() == 1  # the title
 
     page.keyboard.press("ArrowRight")

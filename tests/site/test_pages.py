@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from book._tools.checkout import ROOT, find_chapters
 from book._tools.stored import Notebook
+from tests.site.markup import unrendered_in
 
 PAGES = re.findall(r"(?:root|file): (\S+)", (ROOT / "_toc.yml").read_text())
 PHONE = 375
@@ -34,12 +35,6 @@ LOWEST_CONTRAST = """(root) => {
       return [Math.max(ratio, 1 / ratio), it.outerHTML.slice(0, 120)];
     })
     .sort((a, b) => a[0] - b[0])[0];
-}"""
-
-PROSE = """(root) => {
-  const copy = root.cloneNode(true);
-  copy.querySelectorAll("code, pre, dt, script, style").forEach((it) => it.remove());
-  return copy.textContent;
 }"""
 
 
@@ -77,8 +72,7 @@ def test_a_page_is_whole_and_readable(visit, site, served, name):
     if formulas := page.locator(".math").count():
         expect(page.locator(".math > mjx-container > svg")).to_have_count(formulas)
     assert page.locator("[data-mjx-error]").count() == 0
-    prose = article.evaluate(PROSE)
-    assert not re.search(r"\$|\\\(|\*\*|\]\(|<!--|``", prose), "some markup was not rendered"
+    assert unrendered_in(article) == []
 
     assert page.locator("html").get_attribute("data-theme") == "dark"
     contrast, where = article.evaluate(LOWEST_CONTRAST)

@@ -57,8 +57,7 @@ def _opening(title: str, body: list[Block]) -> Iterator[Slide]:
     yield Slide(title, "Measure Twice", "title")
     objectives = next(index for index, block in enumerate(body) if block.kind == "list")
     for paragraph in body[: objectives - 1]:
-        sentences = "\n\n".join(_sentences(paragraph.content))
-        yield Slide("The puzzle", shown=[Block("puzzle", MARKDOWN.render(sentences))])
+        yield Slide("The puzzle", shown=[_by_sentence(paragraph.content)])
     yield Slide("After this chapter you can", shown=[body[objectives]])
     yield from (_prediction(block) for block in body if _is_prediction(block))
 
@@ -72,8 +71,7 @@ def _lesson(title: str, section: str, body: list[Block]) -> Iterator[Slide]:
         runs[-1].append(block)
     prose = [[block.content for block in run] for run in runs[::2]] + [[]] * (1 - len(runs) % 2)
     if len(runs) == 1 and prose[0]:
-        yield (slide := Slide(title, section, notes=prose[0]))
-        slide.say(prose[0][0], "puzzle")
+        yield Slide(title, section, shown=[_by_sentence(prose[0][0])], notes=prose[0])
     for index, exhibits in enumerate(runs[1::2]):
         before, after = prose[index : index + 2]
         slides = _packed(title, section, exhibits)
@@ -148,6 +146,10 @@ def _sentences(markdown: str) -> list[str]:
         is_open = any(sentences[-1].count(mark) % 2 for mark in ("`", "$", "**"))
         sentences[-1:] = [f"{sentences[-1]} {piece}"] if is_open else [sentences[-1], piece]
     return sentences[1:]
+
+
+def _by_sentence(markdown: str) -> Block:
+    return Block("sentences", MARKDOWN.render("\n\n".join(_sentences(markdown))))
 
 
 def _start_of(markdown: str) -> str:
