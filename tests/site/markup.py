@@ -10,4 +10,5 @@ PROSE = """(root) => {
 
 
 def unrendered_in(element):
-    return re.findall(r".{0,30}(?:\$|\\\(|\*\*|\]\(|<!--|``).{0,30}", element.evaluate(PROSE))
+    marks = r"\$|\\\(|\*\*(?!options)|\]\(|<!--|``"  # One helper takes **options.
+    return re.findall(rf".{{0,30}}(?:{marks}).{{0,30}}", element.evaluate(PROSE))
