@@ -62,6 +62,9 @@ def set_address(root: Path, text: str | None) -> list[str]:
         write_atomically(root / CONFIG, f"{before} {json.dumps(text)}{after}".encode())
     for notebook in outdated:
         notebook.open_with(first_cell.committed(notebook.name, address.source))
+        notebook.node.metadata.pop("accelerator", None)
+        if address.files:
+            notebook.node.metadata["accelerator"] = "GPU"  # Colab then asks for one.
         notebook.write(notebook.source)
     return [notebook.name for notebook in outdated]
 

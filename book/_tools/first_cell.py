@@ -22,7 +22,7 @@ except ModuleNotFoundError:
 prepare("{chapter}")"""
 
 FROM_GIT = """{title}
-# For a GPU on Colab: Runtime > Change runtime type.
+# @markdown To switch on a GPU in Colab: *Runtime > Change runtime type*.
 def set_up():
     import importlib.util
     import subprocess

@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+import time
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -47,7 +48,9 @@ def pack(root: Path, site: Path, destination: Path) -> None:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as kit:
         for name, content in _files(root, site):
-            kit.writestr(f"{NAME}/{name}", content)
+            entry = zipfile.ZipInfo(f"{NAME}/{name}", time.localtime()[:6])
+            entry.external_attr = 0o100644 << 16  # By default, only its owner could read it.
+            kit.writestr(entry, content, zipfile.ZIP_DEFLATED)
     write_atomically(destination, packed.getvalue())
 
 

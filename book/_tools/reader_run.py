@@ -10,14 +10,17 @@ from book._tools.checkout import BookError, check_format
 from book._tools.fingerprint import code_hash
 from book._tools.records import Record, parse_record, record_of
 from book._tools.stored import Notebook
+from stepwatch.measuring.claims import MIME_TYPE
 
 # The metadata in which a stand-alone notebook says what code it was made from.
 ORIGIN, ORIGIN_FORMAT = "stepwatch_origin", 1
+NOTHING = code_hash([])
 AGAIN = "Restart the kernel, run all the cells, and save or download it again."
 
 
 def origin_of(chapter: Notebook) -> dict[str, Any]:
-    return {"format": ORIGIN_FORMAT, "code": chapter.code_hash, "experiments": _hash_of(chapter)}
+    experiments = _hash_of(_experiments(chapter))
+    return {"format": ORIGIN_FORMAT, "code": chapter.code_hash, "experiments": experiments}
 
 
 def record_from(ran: Notebook, chapters: Sequence[Notebook]) -> Record:
@@ -48,7 +51,10 @@ def _check_outputs(ran: Notebook, chapter: Notebook) -> None:
         )
     if run["quick"]:
         raise BookError(f"{ran.source} ran at the quick size. Unset STEPWATCH_QUICK. {AGAIN}")
-    for cell in _experiments(ran):
+    expected = _quoted_in(ran) & {claim.id for claim in chapter.claims}
+    absent = sorted(expected - {claim.id for claim in ran.claims})
+    # Once every claim is there, an error further down is in the reader's own work.
+    for cell in ran.code_cells if absent else _experiments(ran):
         if errors := [each for each in cell.outputs if each.output_type == "error"]:
             raise BookError(
                 f"{ran.source} stopped at an error ({errors[0].ename}: {errors[0].evalue[:200]}). "
@@ -60,8 +66,7 @@ def _check_outputs(ran: Notebook, chapter: Notebook) -> None:
         raise BookError(
             f"{ran.source} mixes outputs from several runs, perhaps on other hardware. {AGAIN}"
         )
-    expected = _quoted_in(ran) & {claim.id for claim in chapter.claims}
-    if absent := sorted(expected - {claim.id for claim in ran.claims}):
+    if absent:
         raise BookError(f"{ran.source} has no result for {', '.join(absent[:3])}. {AGAIN}")
 
 
@@ -72,34 +77,43 @@ def _code(ran: Notebook, chapter: Notebook) -> str:
         check_format(origin.get("format"), ORIGIN_FORMAT, ran.source)
         known.append(origin)
     for each in known:
-        if each.get("experiments") == _hash_of(ran):
+        if each.get("experiments") == _hash_of(_experiments(ran)):
             return str(each["code"])
     # A committed notebook of an earlier release, with its exercises untouched.
     with contextlib.suppress(BookError):  # from a cell that is not Python
         if ran.node.metadata.get("stepwatch", {}).get("code") == ran.code_hash:
             return ran.code_hash
+    own = [_hash_of([cell]) for cell in _experiments(chapter)]
+    strange = (cell.source for cell in _experiments(ran) if _hash_of([cell]) not in [*own, NOTHING])
+    start = next(strange, "").strip()[:120]
+    where = (
+        f"This cell is new or changed:\n{start}" if start else "A cell is missing, or has moved."
+    )
     raise BookError(
         f"The experiments in {ran.source} differ from those of {chapter.name}, so their results "
-        "are not the book's claims. Run a fresh copy, and change nothing above its exercises."
+        "are not the book's claims. Run a fresh copy, and change nothing above its exercises. "
+        + where
     )
 
 
 def _experiments(notebook: Notebook) -> list[Any]:
-    """The code cells up to the last claim. Readers write in those that follow."""
-    cells = notebook.code_cells
-    with_claims = [
-        index for index, cell in enumerate(cells) if re.search(r"\bclaims\.", cell.source)
-    ]
-    return cells[: max(with_claims, default=-1) + 1]
+    """The code cells up to the last that showed a claim. Readers write in those that follow."""
+    cells = list(notebook.code_cells)
+    while cells and not any(MIME_TYPE in output.get("data", {}) for output in cells[-1].outputs):
+        cells.pop()
+    return cells
 
 
-def _hash_of(notebook: Notebook) -> str | None:
-    # A cell such as `!nvidia-smi` changes no experiment.
-    sources = [cell.source for cell in _experiments(notebook)]
+def _hash_of(cells: Sequence[Any]) -> str | None:
     try:
-        return code_hash(it for it in sources if not re.fullmatch(r"(\s*!.*)+\s*", it))
+        return code_hash(cell.source for cell in cells if not _only_looks(cell.source))
     except SyntaxError:
         return None
+
+
+def _only_looks(source: str) -> bool:
+    """A cell such as `!nvidia-smi` changes no experiment."""
+    return all(re.match(r"\s*(!|#|%pip (list|show)|$)", line) for line in source.splitlines())
 
 
 def _quoted_in(notebook: Notebook) -> set[str]:

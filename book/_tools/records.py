@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -87,12 +88,19 @@ def record_path(folder: Path, hardware: str) -> Path:
     return folder / f"{'-'.join(re.findall('[a-z0-9]+', hardware.lower()))}.json"
 
 
-def merge_record(folder: Path, new: Record) -> Path:
-    """Add these chapters to their hardware's file. Of two runs of a chapter, the later stays."""
+def merge_record(folder: Path, new: Record, current: Collection[str] = ()) -> Path:
+    """Add these chapters to their hardware's file.
+
+    Of two runs of a chapter, one whose code's hash is `current` stays, and otherwise the later.
+    """
+
+    def rank(run: dict[str, Any]) -> tuple[bool, str]:
+        return run["code"] in current, run["date"]
+
     path = record_path(folder, new["hardware"])
     chapters = parse_record(path.read_bytes(), path)["chapters"] if path.exists() else {}
     for name, entry in new["chapters"].items():
-        if name not in chapters or chapters[name]["date"] <= entry["date"]:
+        if name not in chapters or rank(chapters[name]) <= rank(entry):
             chapters[name] = entry
     record = new | {"chapters": dict(sorted(chapters.items()))}
     text = json.dumps(record, indent=1, ensure_ascii=False, allow_nan=False)

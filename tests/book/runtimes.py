@@ -62,6 +62,9 @@ def run_alone(notebook, python, folder, **variables):
         resources={"metadata": {"path": str(folder)}},
     )
     client.execute(env=environment(**variables), cleanup_kc=True)
+    # A result that cannot be displayed leaves an error, and its cell still counts as run.
+    outputs = [output for cell in notebook.node.cells for output in cell.get("outputs", [])]
+    assert [output.evalue for output in outputs if output.output_type == "error"] == []
 
 
 def text_of(cell):

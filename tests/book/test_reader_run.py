@@ -5,7 +5,7 @@ import json
 import pytest
 from nbformat.v4 import new_code_cell, new_output
 
-from book._tools.checkout import RECORDS, BookError
+from book._tools.checkout import RECORDS, ROOT, BookError, find_chapters
 from book._tools.reader_run import ORIGIN, origin_of
 from book._tools.records import merge_record, read_records, record_of
 from book._tools.stored import Notebook
@@ -44,7 +44,7 @@ def ran():
     run = made_up_run(*outputs, code=CODE, hardware="Tesla T4", gpu=True, date=LATER, run="theirs")
     del run.node.metadata["stepwatch"]
     run.node.metadata[ORIGIN] = origin_of(chapter())
-    return with_exercise(run, "my answer, which is not even Python")
+    return with_exercise(run, "I agree with the claims. That is not even Python")
 
 
 def take_in(ran, root):
@@ -55,7 +55,7 @@ def take_in(ran, root):
 
 def test_a_run_adds_one_record_and_changes_nothing_else(ran, root, capsys):
     before = contents(root)
-    ran.node.cells.insert(0, new_code_cell("!nvidia-smi"))
+    ran.node.cells.insert(0, new_code_cell("# Which card?\n!nvidia-smi"))
     ran.node.metadata.clear()
     entry = take_in(ran, root)
     assert (entry["code"], entry["date"]) == (chapter().code_hash, LATER)
@@ -68,7 +68,7 @@ def test_a_file_as_colab_and_windows_save_it(ran, root):
     saved = json.loads(ran.content) | {"nbformat_minor": 0}
     for cell in saved["cells"]:
         cell["metadata"] = {"id": cell.pop("id"), "outputId": "x"}
-    path = root.parent / "tiny.ipynb.txt"
+    path = root.parent / "my run.json"
     path.write_bytes(json.dumps(saved, indent=2).replace("\n", "\r\n").encode("utf-8-sig"))
     done = run_tool("take_in", root, path)
     assert (done.returncode, done.stderr) == (0, "")
@@ -80,11 +80,31 @@ def test_a_download_from_an_earlier_release_is_marked_as_older_code(ran, root):
     assert take_in(ran, root)["code"] == chapter().code_hash
 
 
+def test_older_code_does_not_replace_a_run_of_todays(ran, root):
+    (today := chapter(f"size = 2\n{CODE}")).write(root / "notebooks/01_tiny.ipynb")
+    earlier = record_of(today) | {"hardware": "Tesla T4", "gpu": True}
+    merge_record(root / RECORDS, earlier)
+    assert take_in(ran, root) == earlier["chapters"]["01_tiny"]
+
+
+@pytest.mark.parametrize("path", find_chapters(ROOT), ids=lambda path: path.stem)
+def test_every_claim_of_the_book_is_guarded_and_no_exercise_is(path):
+    def changed(choose):
+        notebook = Notebook.read(path)
+        choose(notebook).source += "\nmine = 1"
+        return origin_of(notebook)["experiments"] != origin_of(Notebook.read(path))["experiments"]
+
+    last = f'"{Notebook.read(path).claims[-1].id}"'
+    assert changed(lambda it: next(cell for cell in it.code_cells if last in cell.source))
+    assert not changed(lambda it: it.exercises[0][0])
+
+
 def test_a_later_run_is_kept(ran, root, capsys):
-    newer = made_up_run(claim_output("tiny.a"), hardware="Tesla T4", gpu=True, date="2028")
-    merge_record(root / RECORDS, record_of(newer))
+    newer = record_of(chapter()) | {"hardware": "Tesla T4", "gpu": True}
+    newer["chapters"]["01_tiny"]["date"] = "2028"
+    merge_record(root / RECORDS, newer)
     assert take_in(ran, root)["date"] == "2028"
-    assert "already has a later run" in capsys.readouterr().out
+    assert "keeps its run" in capsys.readouterr().out
 
 
 def data(cell, index):
@@ -107,7 +127,7 @@ ERROR = new_output("error", ename="OutOfMemoryError", evalue="full", traceback=[
         (lambda cell: data(cell, 1).pop("verdict"), "damaged output"),
         (lambda cell: data(cell, 1).update(verdict="maybe"), "damaged"),
         (lambda cell: data(cell, 1).update(format=2), "Update the checkout"),
-        (lambda cell: cell.update(source=f"size = 1\n{CODE}"), "differ from those of 01_tiny"),
+        (lambda cell: cell.update(source=f"size = 1\n{CODE}"), "changed:\nsize = 1"),
         (lambda cell: cell.update(source=f"def\n{CODE}"), "differ from those of 01_tiny"),
         (lambda cell: cell.update(source="1 + 1"), "not a chapter of this book"),
     ],

@@ -68,14 +68,14 @@ def test_the_check_notebook_says_what_a_runtime_lacks(site, tmp_path):
     notebook = Notebook.read(site / DOWNLOADS / downloads.CHECK)
     run_alone(notebook, runtime(tmp_path, BASICS), tmp_path / "empty", **OFFLINE)
     report = text_of(notebook.code_cells[-1])
-    assert re.search(r"Reading a profile +no +needs msgspec, scikit-learn", report)
-    assert "can run 4 of the 12 chapters" in report
+    assert re.search(r"Reading a profile +not yet +its first cell adds msgspec, scikit", report)
+    assert "can run 4 of the 12 chapters now, and 8 more with a network" in report
 
 
 def test_a_package_that_cannot_be_added_is_named_in_a_short_error(site, tmp_path):
     notebook = Notebook.read(site / DOWNLOADS / "12_diagnose_your_own.ipynb")
     python = runtime(tmp_path, [*BASICS, "sklearn"], "pip")
-    with pytest.raises(CellExecutionError, match=r"could not add msgspec.*Connect to a network"):
+    with pytest.raises(CellExecutionError, match=r"could not add msgspec.*With no network"):
         run_alone(notebook, python, tmp_path / "empty", **OFFLINE, PIP_CONFIG_FILE="/dev/null")
     assert len(json.dumps(notebook.node.cells[0].outputs)) < 20_000, "it printed the wheel"
 

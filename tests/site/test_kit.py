@@ -29,6 +29,11 @@ def test_without_a_site_there_is_no_kit(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_others_may_read_the_unzipped_files(unpacked):
+    entries = zipfile.ZipFile(unpacked.with_name("kit.zip")).infolist()
+    assert {entry.external_attr >> 16 & 0o777 for entry in entries} == {0o644}
+
+
 def test_the_readme_names_files_that_are_there(unpacked):
     readme = (unpacked / "README.txt").read_text()
     names = re.findall(r"^(\S+/|index\.html) ", readme, re.M) + re.findall(r"\./(\S+\.whl)", readme)

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -79,9 +80,18 @@ def test_a_missing_extra_costs_one_chapter(no_gpu, monkeypatch, capsys):
     monkeypatch.setattr(extras, "_is_there", lambda module: module != "hydra")
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
     text = report(capsys)
-    assert "Sweeps and clusters no needs hydra-core" in text
+    assert "Sweeps and clusters not yet its first cell adds hydra-core" in text
     assert 'Run: pip install "hydra-core>=1.3"' in text
     assert ("CUDA_LAUNCH_BLOCKING is set" in text, "11 of the 12" in text) == (True, True)
+
+
+def test_a_broken_or_old_extra_is_not_counted_on(no_gpu, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    monkeypatch.setattr(extras, "_is_there", lambda module: True)
+    monkeypatch.setattr(extras, "version_of", {"lightning": "1.9"}.get)
+    text = report(capsys)
+    assert "AMP and TF32 no needs scikit-learn" in text
+    assert "Sweeps and clusters no needs scikit-learn, lightning" in text
 
 
 @pytest.mark.parametrize("broken", [False, True])

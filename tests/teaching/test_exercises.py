@@ -17,9 +17,11 @@ MISTAKES = {
     "honest-timer": [
         ("    synchronize()\n    start", "    start", "idle when the clock started"),
         ("    synchronize()\n    return", "    return", "still busy"),
+        ("clock()", "random.random()", "the clock that you are given"),
     ],
     "mean-loss": [
         (".detach()", ".item() * torch.ones(())", "between two steps"),
+        (".detach()", ".__array__()", "between two steps"),
         ("total.item()", "total", "Python float"),
         (" / len(batches)", "", "is not"),
     ],
@@ -129,6 +131,7 @@ MISTAKES = {
         ("min(workers, cores)", "workers", "beyond the cores"),
         ("max(step, load / min(workers, cores))", "step + load / workers", "slower side"),
         ("load + step", "load", "take turns"),
+        ("workers == 0", "False", "divide by zero"),
     ],
     "shard": [
         ("files[info.id :: info.num_workers]", "files", "same file"),
@@ -161,6 +164,7 @@ MISTAKES = {
     ],
     "quiet-accuracy": [
         (".sum() for", ".sum().item() * torch.ones(()) for", "wait"),
+        ("argmax(1)", "argmax(0)", "along dimension 1"),
         ("len(labels) for", "3 for", "last batch is short"),
     ],
     "safe-replay": [
@@ -226,3 +230,7 @@ def test_a_mistake_earns_its_hint(name, old, new, hint):
 
 def test_an_answer_that_raises_is_reported():
     assert "ZeroDivisionError" in check("overall-rate", lambda *_: 1 / 0).message
+
+
+def test_a_forgotten_return_is_pointed_out():
+    assert "return its result?" in check("overall-rate", lambda *_: None).message

@@ -18,7 +18,12 @@ from tests.book.runtimes import bare_python, environment, packages_of
 
 def write_wheel(folder, name, version, *requires):
     path, info = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
-    fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    fields = [
+        "Metadata-Version: 2.1",
+        f"Name: {name}",
+        f"Version: {version}",
+        "Provides-Extra: more",
+    ]
     with zipfile.ZipFile(path, "w") as wheel:
         wheel.writestr(f"{name}.py", "")
         wheel.writestr(
@@ -55,6 +60,14 @@ def test_pip_picks_what_fits_and_never_replaces(tmp_path):
     assert (before["base"], before["fits"]) == ("1", "1")
     assert "could not add greedy beside the packages that you have" in add("greedy").stderr
     assert packages_of(python) == before
+
+    # As on Colab, where torch asks for other CUDA libraries than those that are there.
+    unmet = write_wheel(tmp_path, "unmet", 1, "base==2", 'helper; extra == "more"')
+    subprocess.run([python, "-m", "pip", "install", "-q", "--no-deps", unmet], check=True)
+    write_wheel(tmp_path, "helper", 1)
+    write_wheel(tmp_path, "trainer", 1, "unmet[more]")
+    assert add("trainer").stderr == ""
+    assert packages_of(python) == before | dict.fromkeys(["unmet", "helper", "trainer"], "1")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Finding the user's own line of code on the call stack."""
 
 import linecache
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -31,11 +32,17 @@ class Line:
     @property
     def place(self) -> str:
         """Short enough to print: a notebook's cell, or a path from the working directory."""
-        shell = notebook_shell()
-        if cell := shell and shell.compile.format_code_name(self.filename):
-            return f"{' '.join(cell)}, line {self.lineno}"
+        if shell := notebook_shell():
+            # Colab's IPython 7 cannot give a cell's number.
+            name_of = getattr(shell.compile, "format_code_name", _any_cell)
+            if cell := name_of(self.filename):
+                return f"{' '.join(cell)}, line {self.lineno}"
         path, here = Path(self.filename), Path.cwd()
         return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{self.lineno}"
+
+
+def _any_cell(filename: str) -> tuple[str] | None:
+    return ("a cell",) if re.search(r"ipykernel_\d|ipython-input-", filename) else None
 
 
 def quoted(line: Line) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from stepwatch import __version__
 from stepwatch.measuring import display, extras
-from stepwatch.teaching.contents import BASICS, CHAPTERS, Needs
+from stepwatch.teaching.contents import BASICS, CHAPTERS, DATA, Needs
 from stepwatch.teaching.runtime import pip_line
 
 MODULES = list(dict.fromkeys(module for needs in CHAPTERS.values() for module in needs.modules))
@@ -28,22 +28,31 @@ VARIABLES = {
 
 @dataclass
 class Checkup:
-    """`scopes` holds the hardware that is present, and `failure` why no chapter can start."""
+    """What was found.
+
+    Of the `unusable` modules, a notebook can add those that are only `absent`. `scopes` holds the
+    hardware that is present, and `failure` says why no chapter can start.
+    """
 
     facts: list[tuple[str, str]] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     unusable: list[str] = field(default_factory=list)
+    absent: list[str] = field(default_factory=list)
     scopes: set[str] = field(default_factory=set)
     failure: str | None = None
 
     def outlook(self, needs: Needs) -> tuple[str, str]:
         """Whether the chapter runs, and what it does differently."""
-        if lacking := [extras.install_name(m) for m in needs.modules if m in self.unusable]:
-            return "no", f"needs {', '.join(lacking)}"
+        lacking = [module for module in needs.modules if module in self.unusable]
+        names = ", ".join(map(extras.install_name, lacking))
+        if not set(lacking) <= set(self.absent):
+            return "no", f"needs {names}"
         if self.failure:
             return "no", self.failure
         if sys.platform == "win32" and not needs.windows:
             return "no", "needs Linux or macOS; use WSL or Colab"
+        if lacking:
+            return "not yet", f"its first cell adds {names}"
         covered = () if "cuda" in self.scopes else GPU_FEATURES
         losses = [
             it for scope, it in needs.without.items() if scope not in {*self.scopes, *covered}
@@ -52,7 +61,10 @@ class Checkup:
 
     @property
     def running(self) -> int:
-        return sum(self.outlook(needs)[0] != "no" for needs in CHAPTERS.values())
+        return self._count("in full", "in part")
+
+    def _count(self, *answers: str) -> int:
+        return sum(self.outlook(needs)[0] in answers for needs in CHAPTERS.values())
 
     def __str__(self) -> str:
         chapters = [("", "Chapter", "Runs", "")]
@@ -61,7 +73,9 @@ class Checkup:
         facts = [display.wrapped(f"{name:10}{fact}", " " * 10) for name, fact in self.facts]
         advice = [_item(*line.split("\n")) for line in self.advice]
         parts = ["\n".join(facts), display.text_table(chapters), "\n".join(advice)]
-        parts.append(f"This machine can run {self.running} of the {len(CHAPTERS)} chapters.")
+        later = self._count("not yet")
+        more = f" now, and {later} more with a network" if later else ""
+        parts.append(f"This machine can run {self.running} of the {len(CHAPTERS)} chapters{more}.")
         return "\n\n".join(filter(None, parts))
 
 
@@ -86,6 +100,7 @@ def _item(advice: str, *commands: str) -> str:
 def _check_packages(found: Checkup) -> None:
     absent, old = extras.missing(MODULES), extras.too_old(MODULES)
     found.unusable = [module for module in MODULES if module in absent + old]
+    found.absent = absent
     present = [module for module in MODULES if module not in absent]
     versions = (f"{extras.install_name(m)} {extras.version_of(m) or ''}".strip() for m in present)
     found.facts.append(("Packages", ", ".join(versions) or "none"))
@@ -93,7 +108,7 @@ def _check_packages(found: Checkup) -> None:
         found.advice.append(
             f"Some packages are missing or too old. Run:\n{pip_line(found.unusable)}"
         )
-    for module in BASICS:
+    for module in (*BASICS, *DATA, "msgspec"):  # Lightning would take as long as all of these.
         try:
             if module not in found.unusable:
                 importlib.import_module(module)

@@ -1,6 +1,7 @@
 """What a notebook's first cell does: add what its chapter lacks, and replace nothing."""
 
 import importlib
+import os
 import re
 import shutil
 import subprocess
@@ -53,25 +54,49 @@ def add(requirements: Sequence[str]) -> None:
     """Install these with pip, while every package that is there is held at its version."""
     print(f"Installing {', '.join(requirements)} ...", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        held = Path(folder, "held.txt")
-        held.write_text("\n".join(_installed()))
-        command = [sys.executable, "-m", "pip", "install", "--quiet", "--retries=1"]
-        command += ["--constraint", str(held), *requirements]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        held = _hold_what_is_installed(Path(folder))
+        paths = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        command = [sys.executable, "-m", "pip", "install", "--retries=1", "--progress-bar=off"]
+        done = subprocess.run(
+            [*command, "--constraint", str(held), *requirements],
+            env=os.environ | {"PYTHONPATH": paths},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
     importlib.invalidate_caches()
     if done.returncode:
         raise SetUpError(
             f"pip could not add {', '.join(requirements)} beside the packages that you have. "
-            "Connect to a network and run this cell again, or use a fresh environment. It said:\n"
-            + "\n".join(done.stderr.strip().splitlines()[-8:])
+            "With no network, connect and run this cell again. If pip names a conflict, install "
+            "them yourself, which may replace a package, and restart the kernel. It said:\n"
+            + "\n".join(done.stdout.strip().splitlines()[-14:])
         )
     print("Done.")
 
 
-def _installed() -> list[str]:
-    versions: dict[str, str] = {}
+def _hold_what_is_installed(folder: Path) -> Path:
+    """Write a constraints file, and for pip to find first, a note of each package with no needs.
+
+    A runtime's packages do not always meet each other's requirements. Colab's torch, for one, has
+    come with other CUDA libraries than it asks for. pip would want to mend that, or give up.
+    """
+    held, seen = [], set()
     for package in metadata.distributions():
+        name = re.sub(r"[-_.]+", "_", package.name or "").lower()
         # Of two copies, the first on the path is the one that gets imported.
-        if name := package.name:
-            versions.setdefault(re.sub(r"[-_.]+", "-", name).lower(), package.version or "")
-    return [f"{name}=={it}" for name, it in versions.items() if VALID_VERSION.fullmatch(it)]
+        if name and name not in seen and VALID_VERSION.fullmatch(package.version or ""):
+            held.append(f"{name}=={package.version}")
+            fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {package.version}"]
+            # Its extras stay, since a new package may ask for one.
+            fields += [
+                f"Provides-Extra: {it}" for it in package.metadata.get_all("Provides-Extra", [])
+            ]
+            fields += [f"Requires-Dist: {it}" for it in package.requires or [] if "extra ==" in it]
+            note = folder / f"{name}-{package.version}.dist-info"
+            note.mkdir()
+            (note / "METADATA").write_text("\n".join(fields), "utf-8")
+        seen.add(name)
+    (folder / "held.txt").write_text("\n".join(held), "utf-8")
+    return folder / "held.txt"

@@ -68,4 +68,6 @@ def check(exercise: str, answer: Any) -> Feedback:
         return untouched
     except Exception as error:
         hint = f"Checking your answer raised {type(error).__name__}: {error}"
+        if "NoneType" in hint:
+            hint += ". Does your function return its result?"
     return Feedback("not yet", hint) if hint else Feedback("right", "That passes every check.")

@@ -2,21 +2,28 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest.mock import Mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from stepwatch.teaching.simulated import SimulatedDevice
 
-HOST_READS = {"item", "tolist", "numpy", "cpu", "__float__", "__bool__", "__format__", "__repr__"}
+HOST_READS = {"item", "tolist", "numpy", "cpu"} | {
+    f"__{name}__" for name in ("array", "bool", "float", "format", "int", "repr")
+}
 
 
 def honest_timer(timer: Callable[..., float]) -> str | None:
     for work, older in ((0.050, 0.100), (0.007, 0.300)):
         device = SimulatedDevice()
         device.launch(older)
-        seconds = timer(lambda: device.launch(work, 0.001), device.synchronize, device.clock)  # noqa: B023
+        clock = Mock(wraps=device.clock)
+        seconds = timer(partial(device.launch, work, 0.001), device.synchronize, clock)
+        if not clock.called:
+            return "The device is simulated, so read the clock that you are given."
         if seconds is None:
             return "Return the time that passed."
         reading = f"Work of {1e3 * work:.0f} ms read {1e3 * seconds:.0f} ms."
@@ -62,7 +69,7 @@ def calls_until_full(function: Callable[..., float]) -> str | None:
         ((1000, 1, 1e-9, 1.0), "With one slow kernel in each call, each call takes one place."),
         ((1000, 20, 1e-9, 1.0), "Each call takes several places in the queue."),
         ((1000, 20, 1.0, 2.0), "The device empties the queue while the host fills it."),
-        ((600, 10, 3.0, 4.0), "For each launch, the device finishes launch / kernel kernels."),
+        ((600, 10, 3.0, 4.0), "For each launch, the device finishes launch / run kernels."),
         ((1000, 20, 2.0, 1.0), "If the device keeps up, the queue never fills: return math.inf."),
     ]
     for arguments, hint in cases:

@@ -10,6 +10,10 @@ def first_miss(
 ) -> str | None:
     """The hint of the first case that `function` gets wrong."""
     for arguments, expected, hint in cases:
-        if not math.isclose(found := function(*arguments), expected):
+        try:
+            found = function(*arguments)
+        except ZeroDivisionError:
+            return f"For {arguments} you divide by zero. {hint}"
+        if not math.isclose(found, expected):
             return f"For {arguments} you give {found:g}, and not {expected}. {hint}"
     return None

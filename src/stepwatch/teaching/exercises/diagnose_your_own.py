@@ -21,8 +21,13 @@ def overall_gain(function: Callable[[float, float], float]) -> str | None:
 
 
 def quiet_accuracy(function: Callable[[list[tuple[Tensor, Tensor]]], float]) -> str | None:
-    scores = torch.eye(3)
-    batches = [(scores, torch.tensor([0, 1, 2]))] * 3 + [(scores[:1], torch.tensor([2]))]
+    guesses = torch.tensor([1, 2, 0])
+    scores = torch.eye(3)[guesses]
+    if float(function([(scores, guesses)])) == 0:
+        return (
+            "None is right. A row holds one sample's scores, so take the argmax along dimension 1."
+        )
+    batches = [(scores, guesses)] * 3 + [(scores[:1], torch.tensor([2]))]
     if not math.isclose(found := float(function(batches)), 0.9, rel_tol=1e-6):
         return f"Nine of ten are right, and you give {found:g}. The last batch is short."
     reads = sum(sync.count for sync in find_syncs(lambda: function(batches), device="cpu"))
