@@ -24,6 +24,7 @@ sphinx:
     myst_heading_anchors: 3
     autodoc_typehints: none
     autodoc_member_order: bysource
+    python_use_unqualified_type_names: true
     napoleon_use_ivar: true
     html_theme_options:
       navbar_persistent: [] # Without this, the theme's menu button is dead at phone width.
