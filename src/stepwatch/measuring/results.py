@@ -67,8 +67,7 @@ class Measurement(Timing):
     Attributes:
         interval: The 95% interval of ``median``, or ``(0, inf)`` with too few samples.
         where: In words, what the clock waited for.
-        machine: The ``cpu``, ``cores``, ``threads``, ``accelerator`` and library ``versions``,
-            and the ``hardware`` in a few words.
+        machine: Where it was measured.
     """
 
     interval: tuple[float, float]
@@ -137,8 +136,7 @@ class Comparison(Mapping[str, Variant]):
         margin: The difference that was too small to matter.
         notices: The notices of all the variants.
         where: In words, what the clock waited for.
-        machine: The ``cpu``, ``cores``, ``threads``, ``accelerator`` and library ``versions``,
-            and the ``hardware`` in a few words.
+        machine: Where it was measured.
     """
 
     _variants: dict[str, Variant]
