@@ -37,6 +37,21 @@ LOWEST_CONTRAST = """(root) => {
     .sort((a, b) => a[0] - b[0])[0];
 }"""
 
+CUT_OFF = """(outputs) => outputs
+  .flatMap((output) => [...output.querySelectorAll("div, pre")])
+  .filter((it) => it.scrollWidth > it.clientWidth + 1)
+  .map((it) => it.innerText.slice(0, 80))"""
+
+# The tables whose last heading does not end where the value under it ends.
+OUT_OF_LINE = """(tables) => tables.filter((table) => {
+  const end = (row) => {
+    const text = new Range();
+    text.selectNodeContents(row.lastElementChild);
+    return text.getBoundingClientRect().right;
+  };
+  return Math.abs(end(table.tHead.rows[0]) - end(table.tBodies[0].rows[0])) > 1;
+}).map((table) => table.innerText.slice(0, 80))"""
+
 
 @cache
 def ids_in(path):
@@ -102,6 +117,8 @@ def test_a_chapter_shows_its_verdicts_figures_and_solutions(visit, path):
         expect(solution.locator("pre")).to_be_hidden()
         solution.locator("summary").dispatch_event("click")
         expect(solution.locator("pre")).to_be_visible()
+    assert page.locator(".cell_output").evaluate_all(CUT_OFF) == []
+    assert page.locator("table.dataframe").evaluate_all(OUT_OF_LINE) == []
     assert page.get_by_text("Set up: run this first").count() == 0
     assert page.locator("a[href*='colab.research']").count() == ("git+https" in path.read_text())
 

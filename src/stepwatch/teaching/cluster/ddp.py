@@ -33,12 +33,15 @@ WIDTH, PARTS, STEPS, DELAY = 1024, 4, 2, 0.1
 PHASES = ("load", "forward", "backward", "update")
 
 
-def time_on_every_rank(step: Callable[[], object], device: torch.device) -> list[float]:
+def time_on_every_rank(
+    step: Callable[[], object],
+    device: torch.device,
+) -> list[float]:
     """Each rank's seconds per step. The job's is the largest."""
     wait_for([device])
     dist.barrier()  # so that the clocks start together
     start = time.perf_counter()
-    for _ in range(STEPS):  # a count, since a deadline would differ from rank to rank
+    for _ in range(STEPS):  # a count, since ranks would differ on a deadline
         step()
     wait_for([device])
     return gathered((time.perf_counter() - start) / STEPS)
