@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import itertools
 import re
 
 import pytest
@@ -56,6 +57,21 @@ def test_a_chapter_has_its_parts(notebook):
         assert part in prose
     assert not re.search(r"```\{|:::|\{\w+\}`", prose), "Colab does not render MyST"
     assert f"notebooks/{notebook.name}\n" in (ROOT / "_toc.yml").read_text()
+
+
+@each_chapter
+def test_no_table_drops_the_end_of_a_text(notebook):
+    for cell in notebook.code_cells:
+        for output in cell.outputs:
+            if 'class="dataframe"' in (html := output.get("data", {}).get("text/html", "")):
+                assert "...</td>" not in html
+
+
+@each_chapter
+def test_folds_that_touch_have_different_labels(notebook):
+    for first, second in itertools.pairwise(notebook.node.cells):
+        if "hide-input" in first.metadata.get("tags", []) and not first.outputs:
+            assert first.metadata["mystnb"] != second.metadata.get("mystnb")
 
 
 @each_chapter
