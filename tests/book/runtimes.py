@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -21,6 +22,9 @@ def bare_python(folder, *wanted):
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     wanted, seen = list(wanted), set()
+    if sys.version_info < (3, 12):
+        # `python -m venv` installs it there, and torch 2.6 imports it without requiring it.
+        wanted.append("setuptools")
     while wanted:
         needed = Requirement(wanted.pop())
         if (key := (needed.name, *needed.extras)) in seen:
