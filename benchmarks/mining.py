@@ -2,9 +2,11 @@
 
 import argparse
 import math
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,19 @@ import stepwatch as sw
 from stepwatch._core import display
 from stepwatch.measuring.statistics import median_of
 from stepwatch.teaching.models import mlp
-from stepwatch.teaching.race import TUNING_SEED, Method, Setting, race, train, tune
-from stepwatch.teaching.radiance import Spheres, render
 from stepwatch.techniques.mining.selection import select
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for the chapters' code
+from book._tools.cells import load_cells
+
+chapter = load_cells("07", "photograph", "race-rules", "radiance-field")
+Method = Callable[..., Callable[[], Tensor]]
+Setting = Mapping[str, float]
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 BATCH, SMALL_BATCH, FRACTION, ALLOWANCE, SEEDS = 2**18, 16, 0.3, 0.05, 5
+TUNING_SEED = 1000
 RAYS = 2**22 if ON_GPU else 2**19
 START = {"rays": 1024 if ON_GPU else 128, "points": 32, "lr": 0.008}
 
@@ -100,31 +108,32 @@ def overhead(seconds: float) -> None:
     print(f"\nEager, batch {SMALL_BATCH}\n{sw.compare(steps, seconds=seconds)}")
 
 
-def plain(task: Spheres, model: nn.Module, rays: int, points: int) -> Callable[[], Tensor]:
+def plain(task: Any, model: nn.Module, rays: int, points: int) -> Callable[[], Tensor]:
     def loss() -> Tensor:
         batch, colours = task.batch(rays)
-        return nn.functional.mse_loss(render(model, batch, points), colours)
+        return nn.functional.mse_loss(chapter.render(model, batch, points), colours)
 
     return loss
 
 
 def mined(
-    task: Spheres, model: nn.Module, rays: int, points: int, **mining: Any
+    task: Any, model: nn.Module, rays: int, points: int, **mining: Any
 ) -> Callable[[], Tensor]:
     return plain(task, sw.mine_hard_samples(model, **mining), rays, points)
 
 
-def tuned(task: Spheres, method: Method, start: Setting, seconds: float) -> Setting:
+def tuned(task: Any, method: Method, start: Setting, seconds: float) -> Setting:
     def error_of(setting: Setting) -> float:
-        error = train(task, method, setting, seconds, TUNING_SEED).error
+        error: float = chapter.train(task, method, setting, seconds, TUNING_SEED).error
         print(f"  {setting}: {-10 * np.log10(error):.2f} dB", flush=True)
         return error
 
-    return tune(error_of, start)
+    best: Setting = chapter.tune(error_of, start)
+    return best
 
 
 def time_to_quality(longest: float) -> None:
-    task, budgets = Spheres.of(RAYS, DEVICE), [longest / 4, longest / 2, longest]
+    task, budgets = chapter.Spheres.of(RAYS, DEVICE), [longest / 4, longest / 2, longest]
     entrants: dict[str, tuple[Method, Setting]] = {
         "plain": (plain, START),
         "importance": (mined, START | {"fraction": 0.125}),
@@ -139,7 +148,7 @@ def time_to_quality(longest: float) -> None:
     print("\nThe best settings")
     for heat, (_, setting) in heats.items():
         print(heat, setting)
-    table = race(task, heats, SEEDS).set_index(["method", "seconds", "seed"]).sort_index()
+    table = chapter.race(task, heats, SEEDS).set_index(["method", "seconds", "seed"]).sort_index()
     psnr, errors = table["psnr"].unstack(), table["error"]
     print(f"\nHeld-out PSNR (dB), by seed\n{psnr.assign(median=psnr.median(axis=1)).round(2)}")
     for name in list(entrants)[1:]:

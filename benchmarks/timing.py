@@ -11,6 +11,7 @@ import random
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,9 @@ import stepwatch as sw
 from stepwatch._core.display import format_estimate, format_ratio
 from stepwatch.measuring.machine import describe_machine
 from stepwatch.measuring.statistics import Estimate, ratio_of, verdict_of
-from stepwatch.teaching.neighbour import noisy_neighbour
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for the chapters' code
+from book._tools.cells import load_cells
 
 SECONDS = 2.0
 MARGIN = 0.02
@@ -116,7 +119,7 @@ def main() -> None:
     print(describe_machine(DEVICE))
     loads: dict[str, contextlib.AbstractContextManager[object]] = {
         "quiet": contextlib.nullcontext(),
-        "bursty load": noisy_neighbour(),
+        "bursty load": load_cells("02", "noisy-neighbour").noisy_neighbour(burst_seconds=0.1),
     }
     tables = {}
     for label, load in loads.items():

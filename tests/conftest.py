@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from stepwatch.measuring.machine import usable_cores
-from stepwatch.teaching.simulated import SimulatedDevice
+from tests.simulated import SimulatedDevice
 
 
 @pytest.hookimpl(optionalhook=True)

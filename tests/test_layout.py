@@ -41,7 +41,7 @@ def upward_imports(module, tree):
 
 def test_imports_run_one_way():
     layered = {name: tree for name, tree in TREES.items() if name.split(".")[1] in LAYERS}
-    assert set(TREES) - set(layered) == {"stepwatch.__init__", "stepwatch._released"}
+    assert set(TREES) - set(layered) == {"stepwatch.__init__"}
     assert {name: up for name, tree in layered.items() if (up := upward_imports(name, tree))} == {}
 
 
@@ -96,7 +96,8 @@ def private_names(tree):
 def test_private_names_of_pytorch_are_used_in_one_folder():
     outside = {name: private_names(tree) for name, tree in TREES.items() if "._torch." not in name}
     ours = set().union(*(defined for _, defined in outside.values()))
-    others = {"_getframe", "_batches_that_stepped"}  # Python's, and Lightning's
+    others = {"_getframe", "_current_frames", "_replace"}  # Python's
+    others |= {"_batches_that_stepped"}  # Lightning's
     assert {name: it for name, (used, _) in outside.items() if (it := used - ours - others)} == {}
 
 

@@ -17,7 +17,7 @@ import stepwatch.lightning
 from book._tools.checkout import ROOT
 from stepwatch.inspecting import monitor, throughput
 from stepwatch.lightning import ThroughputLogger
-from stepwatch.teaching.simulated import SimulatedDevice
+from tests.simulated import SimulatedDevice
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
@@ -91,6 +91,18 @@ def test_accumulation_a_short_batch_warm_up_and_validation_leave_the_rate_right(
     assert logged["throughput/total_samples"].tolist() == [56, 84]
     assert logged["step"].tolist() == [1, 2]
     assert "throughput/gpu_utilisation" not in logged
+
+
+def test_a_checkpoint_between_epochs_shows_in_the_overall_rate(fake):
+    class Saving(lightning.Callback):
+        def on_train_epoch_end(self, *_):
+            fake.spend(4)
+
+    callback = ThroughputLogger(window=6, warmup=0)
+    fit(callback, Model(fake), Rows(fake, 32), also=[Saving()], max_epochs=4)
+    assert column(callback, "samples_per_second") == [32] * 3
+    assert column(callback, "paused_seconds") == [4, 4, 8]
+    assert callback.history[-1]["overall_samples_per_second"] == 32 / (1 + 4)
 
 
 def test_it_waits_for_each_window_and_not_for_each_batch(fake):

@@ -1,4 +1,4 @@
-"""What a release promised: its import paths, and the files that it wrote, frozen in release_1/.
+"""What a release promised: its import paths, and the files that it wrote, frozen in release_N/.
 
 The book's own formats are in book/test_release_1.py.
 """
@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import stepwatch as sw
+from stepwatch.cli import main
 from stepwatch.lightning import ThroughputLogger
 from stepwatch.teaching import traces
 from stepwatch.teaching.cluster import results
@@ -79,6 +80,26 @@ def test_a_jobs_result():
     saved = json.loads(next(FROZEN.glob(results.NAME)).read_text())
     assert (row["status"], row["batch_size"]) == ("ok", 4)
     assert {name: row[name] for name in saved["metrics"]} == saved["metrics"]
+
+
+def test_a_saved_diagnosis():
+    path = FROZEN.with_name("release_2") / "diagnosis.json"
+    found, saved = sw.load(path), json.loads(path.read_text())
+    [finding] = found.findings
+    assert vars(finding).items() >= saved["findings"][0].items()
+    assert (finding.filename, found.shares) == (None, saved["shares"])
+    assert finding.evidence in " ".join(repr(found).split())
+
+
+def test_a_saved_run(tmp_path, capsys):
+    path = FROZEN.with_name("release_2") / "run.json"
+    run, saved = sw.load(path), json.loads(path.read_text())
+    [finding] = run.findings
+    assert vars(finding).items() >= saved["findings"][0].items()
+    assert (run.steps, run.phases, finding.lineno) == (150, saved["phases"], 18)
+    assert main(["report", "--html", str(page := tmp_path / "run.html"), str(path)]) == 0
+    assert "saves_often.py:18, in torch.save" in capsys.readouterr().out
+    assert "Saving takes 44% of the time" in page.read_text("utf-8")
 
 
 def test_a_pickled_comparison():

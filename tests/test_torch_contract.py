@@ -1,6 +1,7 @@
 """What `stepwatch._torch` relies on. If one fails, PyTorch has changed: repair the module named."""
 
 import multiprocessing
+import sys
 from collections import UserDict
 
 import pytest
@@ -19,6 +20,7 @@ from stepwatch._torch import (
     modules,
     operators,
     profiler,
+    steps,
     tf32,
     trees,
 )
@@ -218,3 +220,50 @@ def test_settings_are_seen_to_change_and_put_back(name):
     before = get()
     set_to(not before)
     assert (saved.restore(), get()) == ([name], before)
+
+
+def test_when_a_profiler_may_be_started(monkeypatch):
+    monkeypatch.setattr(torch.autograd.profiler.KinetoStepTracker, "_step_dict", {})
+    seen, weight = [profiler.is_free_to_profile()], torch.ones(1, requires_grad=True)
+    weight.register_hook(lambda _: seen.append(profiler.is_free_to_profile()))
+    weight.sum().backward()
+    torch.profiler.profile(schedule=torch.profiler.schedule(wait=9, warmup=1, active=1))
+    assert [*seen, profiler.is_free_to_profile()] == [True, False, False]
+
+
+def test_recording_can_be_stopped_under_a_running_profiler():
+    with torch.profiler.profile(acc_events=True) as recording:
+        torch.ones(1).neg()
+        profiler.stop_recording_here()
+        torch.ones(1).exp()
+        torch.autograd._enable_record_function(True)
+    assert {"aten::neg", "aten::exp"} & {it.name for it in recording.events()} == {"aten::neg"}
+
+
+def test_the_step_hook_the_count_of_operators_and_the_compilers_guards():
+    seen, weight = [], torch.ones(1, requires_grad=True)
+    (hook := steps.StepHook(seen.append)).install()
+    (optimizer := torch.optim.SGD([weight])).step()
+    hook.remove()
+    optimizer.step()
+    before = steps.recorded_operators()
+    weight.neg().exp()
+    assert (seen, steps.recorded_operators() - before) == ([optimizer], 2)
+
+    def scaled(x, name):
+        return x * len(name)
+
+    for name in "ab":
+        torch.compile(scaled, backend="eager")(weight, name)
+    [guard] = steps.failed_guards()[scaled.__code__].values()
+    assert ("name" in guard, steps.recompile_limit() > 1) == (True, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_ranks_agree_through_the_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", (tmp_path / "f").as_uri(), rank=0, world_size=1)
+    try:
+        assert [steps.agreed("last", proposal) for proposal in (7, 9)] == [7, 7]
+    finally:
+        torch.distributed.destroy_process_group()

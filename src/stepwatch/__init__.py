@@ -2,12 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from stepwatch import _released
 from stepwatch._core import lazy
 
 if TYPE_CHECKING:
     from stepwatch.inspecting.diagnosis.diagnose import diagnose as diagnose
-    from stepwatch.inspecting.diagnosis.findings import Finding as Finding
     from stepwatch.inspecting.diagnosis.result import Diagnosis as Diagnosis
     from stepwatch.inspecting.loaders.result import Loading as Loading
     from stepwatch.inspecting.loaders.result import WorkerSweep as WorkerSweep
@@ -24,6 +22,9 @@ if TYPE_CHECKING:
     from stepwatch.inspecting.traces.result import DeviceTime as DeviceTime
     from stepwatch.inspecting.traces.result import Kernel as Kernel
     from stepwatch.inspecting.traces.result import Trace as Trace
+    from stepwatch.inspecting.watching.block import watch as watch
+    from stepwatch.inspecting.watching.finding import Finding as Finding
+    from stepwatch.inspecting.watching.result import Run as Run
     from stepwatch.measuring.machine import Machine as Machine
     from stepwatch.measuring.notices import Notice as Notice
     from stepwatch.measuring.results import Comparison as Comparison
@@ -53,4 +54,3 @@ __version__ = "0.2.0"
 
 # Each name is imported when it is first used, so that reading a trace does not wait for torch.
 lazy.export(__name__)
-_released.keep_paths()

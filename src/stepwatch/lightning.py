@@ -37,8 +37,8 @@ MONITOR_SECONDS = 1.0
 class ThroughputLogger(Callback):
     """Log a training run's speed to each of the Trainer's loggers, once for each window.
 
-    Validation, the time between epochs and the warm-up are left out. Each ``fit``, resumed or not,
-    warms up afresh. With several ranks, add it on all of them.
+    Validation and the time between epochs are left out of ``samples_per_second``, and logged
+    beside it. Each ``fit``, resumed or not, warms up afresh. With several ranks, add it on all.
 
     Args:
         window: The number of batches between two waits for the device. Under gradient
@@ -74,6 +74,7 @@ class ThroughputLogger(Callback):
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self.history = []
+        self._so_far = [0.0, 0.0]  # the windows' samples, and their time with the pauses
         self._size_of = self._samples or SampleCounter(trainer.train_dataloader)
         self._run = _Run(trainer, self._window, self._warmup)
 
@@ -130,6 +131,9 @@ class ThroughputLogger(Callback):
         samples, seconds = sum(columns.pop("samples")), max(columns.pop("seconds"))
         metrics = {"samples_per_second": samples / seconds, "total_samples": float(self._total)}
         metrics["seconds"] = seconds
+        self._so_far[0] += samples
+        self._so_far[1] += seconds + max(columns["paused_seconds"])
+        metrics["overall_samples_per_second"] = self._so_far[0] / self._so_far[1]
         for name, values in columns.items():
             if known := [value for value in values if not math.isnan(value)]:
                 is_mean = name in ("cpu_cores", "gpu_utilisation")
@@ -146,7 +150,7 @@ class _Run:
 
     def __init__(self, trainer: Any, window: int, warmup: int) -> None:
         device, self.ranks = trainer.strategy.root_device, trainer.world_size
-        self._waited, self.reported, self._read = 0.0, 0, 0
+        self._waited, self._paused, self.reported, self._read = 0.0, 0.0, 0, 0
         self._warming = warmup
         self._epoch_began: float | None = None  # until its first batch has come
         self._pause: contextlib.ExitStack | None = None
@@ -182,12 +186,13 @@ class _Run:
         if self._pause is None:
             self._pause = contextlib.ExitStack()
             self._pause.enter_context(self.meter.paused())
-            self._paused_at = self._monitor._read()
+            self._paused_at, self._pause_began = self._monitor._read(), time.perf_counter()
 
     def resume(self) -> None:
         if self._pause is not None:
             pause, self._pause = self._pause, None
             pause.close()  # This waits for what the pause queued, so it comes first.
+            self._paused += (time.perf_counter() - self._pause_began) * (self._warming <= 0)
             self._monitor._read()
             del self._monitor.readings[self._paused_at :]
 
@@ -200,11 +205,13 @@ class _Run:
         readings = self._monitor.readings[self._read :]
         self._read += len(readings)
         new, self.reported = self.meter.total_samples - self.reported, self.meter.total_samples
+        paused, self._paused = self._paused, 0.0
         memory, gpu_memory = (peak_of(readings, name) for name in ("memory", "gpu_memory"))
         figures = {
             "new": new,
             "samples": window.samples,
             "seconds": window.seconds,
+            "paused_seconds": paused,
             "waiting_share": window.waited / window.seconds,
             "cpu_cores": cores_of(readings),
             "memory_gib": memory and memory / 2**30,

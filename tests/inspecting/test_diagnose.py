@@ -1,4 +1,6 @@
 import itertools
+import threading
+import time
 from types import SimpleNamespace
 
 import psutil
@@ -12,6 +14,8 @@ from stepwatch.inspecting.diagnosis.experiments import Evidence
 from stepwatch.inspecting.diagnosis.findings import findings_of, shares_of
 from stepwatch.inspecting.loaders import feed
 from stepwatch.inspecting.verdict import bottleneck_of
+from stepwatch.inspecting.watching.record import Record
+from stepwatch.inspecting.watching.window import window_of
 from tests.inspecting import made_traces as made
 
 
@@ -108,19 +112,81 @@ def test_anomaly_mode_is_priced_and_left_on(clock):
 
 
 @pytest.mark.parametrize("leaves_it_on", [False, True])
-def test_a_step_that_turns_anomaly_mode_on_is_caught_and_not_called_compute(clock, leaves_it_on):
-    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+def test_a_step_that_turns_anomaly_mode_on_is_caught_and_not_called_compute(leaves_it_on):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(30)))
 
     def step(batch):
         with torch.autograd.set_detect_anomaly(True):
-            model(batch["x"][0]).sum().backward()
+            model(batch).sum().backward()
         torch.set_anomaly_enabled(leaves_it_on)
-        clock.spend(0.2)
 
-    found = sw.diagnose(step, Loader(clock, 1e-3))
-    assert "The step turns anomaly mode on" in found.findings[0].evidence
+    found = sw.diagnose(step, [torch.ones(2)], seconds=1)
+    assert found.findings[0].evidence.startswith("Anomaly mode is on. It saves")
     assert "compute" not in found.shares
     assert not torch.is_anomaly_enabled()
+
+
+def test_a_slow_line_in_a_step_too_long_to_profile_is_named():
+    def step(batch):
+        time.sleep(0.6)
+
+    found = sw.diagnose(step, [torch.ones(2)], seconds=2)
+    assert (found.bottleneck, found.trace) == ("overhead", None)
+    assert (found.findings[0].kind, found.findings[0].code) == ("host", "time.sleep(0.6)")
+
+
+def test_a_large_update_that_the_profile_misses_is_found():
+    class Slow(torch.optim.SGD):
+        def step(self):
+            time.sleep(0.1)
+
+    optimizer, calls = Slow([torch.ones(1, requires_grad=True)]), itertools.count()
+
+    def step(batch):
+        batch @ batch
+        if next(calls) % 32 == 31:
+            optimizer.step()
+
+    found = sw.diagnose(step, [torch.ones(64, 64)], seconds=2)
+    assert (found.bottleneck, found.findings[0].kind) == ("compute", "optimizer")
+
+
+@pytest.mark.parametrize("seconds", [3, 4.3, 5, 10])
+def test_an_epochs_start_counts_once_for_each_epoch(clock, seconds):
+    class Restarting(Loader):
+        def __iter__(self):
+            clock.spend(0.4)
+            return super().__iter__()
+
+    found = sw.diagnose(stepper(clock, 0.01), Restarting(clock, 0, 40), seconds=seconds)
+    assert found.loop_seconds == pytest.approx(0.01 + 0.4 / 40)
+
+
+def test_a_scheduler_that_runs_out_and_a_step_that_prints(clock, capsys):
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=50)
+
+    def step(batch):
+        print("a loss")
+        clock.spend(0.01)
+        optimizer.step()
+        schedule.step()
+
+    found = sw.diagnose(step, Loader(clock, 0.03))
+    assert (found.bottleneck, capsys.readouterr().out) == ("data", "a loss\n")
+    assert "scheduler ran out" in found.notices[0]
+    assert f"printed {found.steps - 1:,} hidden lines" in found.notices[-1]
+
+
+def test_any_other_error_of_the_step_is_raised(clock):
+    with pytest.raises(ValueError, match="mine"):
+        sw.diagnose(lambda batch: int("mine"), Loader(clock, 0.01))
+    assert "stepwatch" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_batches_from_no_dataloader_get_no_advice_about_workers_or_decoding(clock):
+    advice = sw.diagnose(stepper(clock, 0.02), Loader(clock, 0.06)).findings[0].advice
+    assert advice == "Do this work once before training, or for many batches at a time."
 
 
 def test_someone_elses_profiler_is_reported_and_left_running(clock):
@@ -135,9 +201,8 @@ def evidence(tmp_path, step, seconds, **more):
     (tmp_path / "t.json").write_text(made.Run().steps(step).text())
     trace = sw.read_trace(tmp_path / "t.json")
     loop = {"both": seconds, "waited": 0, "loader": 0} | more
-    return Evidence(
-        sw.active_switches(), True, step=seconds, trace=trace, profiled=trace._seconds / 4, **loop
-    )
+    record = Record("", steps=2, seconds=loop["both"], device="cuda", window=window_of(trace, 4))
+    return Evidence(record, device=torch.device("cuda"), step=seconds, trace=trace, **loop)
 
 
 def half_busy(run):

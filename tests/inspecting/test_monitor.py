@@ -86,17 +86,20 @@ def test_the_thread_reads_in_the_background_and_ends_after_an_error(monkeypatch)
 
 def test_workers_count_and_one_that_ends_is_not_lost(fake, monkeypatch):
     def process(*times):
-        return SimpleNamespace(cpu_times=lambda: times, memory_info=lambda: SimpleNamespace(rss=1))
+        memory = SimpleNamespace(rss=1000, uss=30)
+        reads = {"memory_info": lambda: memory, "memory_full_info": lambda: memory}
+        return SimpleNamespace(pid=1, cpu_times=lambda: times, **reads)
 
     parent, workers = process(1, 0, 0, 0), [process(5, 0, 0, 0)]
     parent.children = lambda recursive: workers
-    monkeypatch.setattr(monitor.psutil, "Process", lambda: parent)
+    monkeypatch.setattr(monitor.psutil, "Process", lambda pid=None: parent)
     monkeypatch.setattr(monitor, "time", SimpleNamespace(perf_counter=fake.clock))
     with sw.ResourceMonitor(interval=600, device="cpu") as found:
         fake.spend(2)
         parent.cpu_times = lambda: (3, 0, 6, 0)
         workers[:] = [process(1, 1, 0, 0)]
     assert found.cores == (2 + 1 + 2) / 2
+    assert found.peak_memory == 1000 + 30  # and not what the worker shares
 
 
 def test_a_mean_weighs_each_reading_by_its_time():

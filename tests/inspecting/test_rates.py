@@ -15,7 +15,7 @@ import stepwatch as sw
 from stepwatch.inspecting import throughput
 from stepwatch.inspecting.diagnosis import experiments
 from stepwatch.inspecting.loaders import feed, sweep
-from stepwatch.teaching.simulated import SimulatedDevice
+from tests.simulated import SimulatedDevice
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 sizes = st.lists(st.integers(1, 256), min_size=1, max_size=12)

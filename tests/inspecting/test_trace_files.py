@@ -180,6 +180,12 @@ def test_the_command_explains_bad_paths_and_never_plots_over_the_trace(path, cap
     assert path.read_bytes() == GOOD
 
 
+@pytest.mark.parametrize("size", ["0", "nan", "inf"])
+def test_the_command_explains_a_limit_that_is_no_size(path, capsys, size):
+    assert main(["trace", str(path), "--max-gib", size]) == 1
+    assert "--max-gib must be a positive size" in capsys.readouterr().err
+
+
 def test_reading_a_file_does_not_import_torch(path):
     path.write_bytes(GOOD)
     code = "import sys, stepwatch; print(stepwatch.read_trace(sys.argv[1]), 'torch' in sys.modules)"

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stepwatch as sw
-from stepwatch.teaching.simulated import SimulatedDevice
+from tests.simulated import SimulatedDevice
 
 
 def periodic(fake, usual, period, extra):

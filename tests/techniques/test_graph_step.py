@@ -17,7 +17,7 @@ from torch import nn
 import stepwatch as sw
 from stepwatch._torch.trees import tensors_in
 from stepwatch.teaching.models import mlp
-from stepwatch.teaching.tape import TapeBackend
+from tests.techniques.tape_backend import TapeBackend
 from workloads.transformer import SmallTransformer
 
 

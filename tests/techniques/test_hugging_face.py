@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import transformers as hf
 
 import stepwatch as sw
-from stepwatch.teaching.tape import TapeBackend
 from tests.techniques.reference import clipped_sum_of, norms_of
+from tests.techniques.tape_backend import TapeBackend
 
 WORDS = 50
 BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stepwatch as sw
 from stepwatch._torch.trees import tensors_in
+from stepwatch.measuring.errors import relative_error
 from stepwatch.measuring.memory import saved_for_backward
 from stepwatch.teaching.models import mlp, small_cnn
-from stepwatch.techniques.tensor_norms import relative_error
 from tests.techniques.reference import Net
 from workloads.transformer import SmallTransformer
 

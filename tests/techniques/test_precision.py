@@ -12,8 +12,8 @@ from torch import nn
 
 import stepwatch as sw
 from stepwatch._torch.tf32 import HAS_TREE, tf32_flags
+from stepwatch.measuring.errors import relative_error
 from stepwatch.techniques.precision.support import support_of
-from stepwatch.techniques.tensor_norms import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*emulated", "ignore:Please use the new API")
 MODES = ["fp32", "default", "tf32", "fp16", "bf16"]

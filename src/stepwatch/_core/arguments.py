@@ -11,9 +11,9 @@ def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def check_duration(value: object, name: str) -> None:
+def check_positive(value: object, name: str, kind: str = "a number of seconds") -> None:
     if not is_number(value):
-        raise TypeError(f"{name} must be a number of seconds, such as 2.0, not {value!r}.")
+        raise TypeError(f"{name} must be {kind}, such as 2.0, not {value!r}.")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, such as 2.0, not {value!r}.")
 

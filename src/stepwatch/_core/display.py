@@ -117,8 +117,15 @@ def html_table(rows: Sequence[Sequence[str]]) -> str:
     return f'<table class="sw-table"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
+def printable(text: str, keep: str = "") -> str:
+    """With control characters spelt out. That also restores C:\\temp, which JSON reads as a tab."""
+    return "".join(it if it.isprintable() or it in keep else ascii(it)[1:-1] for it in text)
+
+
 def wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(text, 100, subsequent_indent=indent, break_long_words=False)
+    return textwrap.fill(
+        text, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 @contextlib.contextmanager

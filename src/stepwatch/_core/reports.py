@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # Each takes a second to import, and most results are only pr
     from matplotlib.figure import Figure as Figure
     from pandas import DataFrame as DataFrame
 else:
-    Axes, DataFrame, Figure = (TypeVar(name) for name in ("Axes", "DataFrame", "Figure"))
+    Axes, Figure, DataFrame = TypeVar("Axes"), TypeVar("Figure"), TypeVar("DataFrame")
 
 Key = TypeVar("Key")
 Entry = TypeVar("Entry")
@@ -70,7 +70,7 @@ class Report:
 
     def __repr__(self) -> str:
         notices = (f"Notice: {notice}" for notice in getattr(self, "notices", ()))
-        return "\n".join([self._body(), self._footer(), *notices])
+        return "\n".join(filter(None, [self._body(), self._footer(), *notices]))
 
     def _repr_html_(self) -> str:
         notices = (f"<b>Notice:</b> {escape(str(each))}" for each in getattr(self, "notices", ()))

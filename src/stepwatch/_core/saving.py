@@ -38,7 +38,8 @@ def write_whole(path: Path, text: str) -> None:
 def read(path: Path, kinds: Sequence[type]) -> Any:
     import msgspec
 
-    by_name, way_out = {kind.__name__: kind for kind in kinds}, "Give a file that save() wrote."
+    by_name = {kind.__name__: kind for kind in kinds}
+    way_out = "Give a file that save() or --json wrote."
     try:
         saved = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

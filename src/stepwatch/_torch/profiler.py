@@ -22,6 +22,17 @@ def running_profiler() -> str | None:
     return str(torch._C._autograd._profiler_type().name)
 
 
+def is_free_to_profile() -> bool:
+    """False if a profiler exists, whose schedule may start it at any step, or inside backward."""
+    exists = "ProfilerStep" in torch.autograd.profiler.KinetoStepTracker._step_dict
+    return not exists and not running_profiler() and torch._C._current_graph_task_id() == -1
+
+
+def stop_recording_here() -> None:
+    """For a forked child, which inherits a profiler that nobody would ever stop."""
+    torch.autograd._enable_record_function(False)
+
+
 def results_of(profiler: Any) -> Any:
     """The raw events of its last recording, or None before it has stopped."""
     return getattr(getattr(profiler, "profiler", profiler), "kineto_results", None)
@@ -30,7 +41,7 @@ def results_of(profiler: Any) -> Any:
 def allocations_of(fn: Callable[[], object]) -> list[Any]:
     """In order, with `device`, `ptr`, `alloc_size` (below 0 to free) and `total_allocated`."""
     profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-    with _without_profiler_chatter(), profile:
+    with without_profiler_chatter(), profile:
         fn()
     events = _allocations(results_of(profile).experimental_event_tree())
     return [event.extra_fields for event in sorted(events, key=lambda event: event.start_time_ns)]
@@ -44,7 +55,7 @@ def _allocations(events: Iterable[Any]) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _without_profiler_chatter() -> Iterator[None]:
+def without_profiler_chatter() -> Iterator[None]:
     """Hold back native stderr, then pass on all but the profiler's routine log lines."""
     sys.stderr.flush()
     with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,12 +11,13 @@ import psutil
 import torch
 
 from stepwatch._core import display
-from stepwatch._core.arguments import check_duration
+from stepwatch._core.arguments import check_positive
 from stepwatch._core.reports import Axes, DataFrame, frame_of
 from stepwatch.inspecting.nvml import Gpu
 from stepwatch.measuring.devices import Device, accelerators_in_use, checked_device
 
 SHORTEST = 0.1  # seconds. The system counts CPU time in ticks of 10 ms or so.
+WORKERS_GAP = 30  # times as long as it took to read their memory
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Reading:
 
     seconds: float  #: The time since the one before.
     cores: float  #: How many CPU cores were busy in that time.
-    memory: int  #: The bytes of host memory in use.
+    memory: int  #: The bytes of host memory in use, with the workers' own.
     gpu_utilisation: float | None  #: A share from 0 to 1, or None.
     gpu_memory: int | None  #: The bytes in use on the whole card, or None.
 
@@ -45,7 +47,7 @@ class ResourceMonitor:
     """
 
     def __init__(self, *, interval: float = 0.25, device: Device = None) -> None:
-        check_duration(interval, "interval")
+        check_positive(interval, "interval")
         self._interval = interval
         self._device = None if device is None else checked_device(device)
         self.readings: list[Reading] = []
@@ -64,7 +66,7 @@ class ResourceMonitor:
 
     @property
     def peak_memory(self) -> int | None:
-        """This process's resident bytes, without its workers, which share much of theirs."""
+        """This process's resident bytes, and those of its workers that no other process shares."""
         return peak_of(self.readings, "memory")
 
     @property
@@ -78,6 +80,7 @@ class ResourceMonitor:
         self._process, self._stop = psutil.Process(), threading.Event()
         self._gpu, self._watched, self._lock = Gpu(None), False, threading.Lock()
         self._find_gpu()
+        self._workers_due = 0.0
         self._time, self._used = time.perf_counter(), self._cpu_seconds()
         self._thread = threading.Thread(target=self._run, name="stepwatch monitor", daemon=True)
         self._thread.start()
@@ -148,11 +151,18 @@ class ResourceMonitor:
             seconds, spent = now - self._time, max(0.0, used - self._used)
             self._time, self._used = now, used
             if seconds > 0:
-                memory, gpu = self._process.memory_info().rss, self._gpu
+                memory, gpu = self._process.memory_info().rss + self._workers_memory(), self._gpu
                 reading = Reading(seconds, spent / seconds, memory, gpu.utilisation(), gpu.memory())
                 self.readings.append(reading)
             self.gpu_unavailable = self._gpu.unavailable
             return len(self.readings)
+
+    def _workers_memory(self) -> int:
+        """The system has to walk their pages, so large workers are read less often."""
+        if (start := time.perf_counter()) >= self._workers_due:
+            self._workers = own_memory_of(it.pid for it in self._process.children(recursive=True))
+            self._workers_due = start + WORKERS_GAP * (time.perf_counter() - start)
+        return self._workers
 
     def _cpu_seconds(self) -> float:
         """A worker that has ended is in its parent's children_user and children_system."""
@@ -161,6 +171,15 @@ class ResourceMonitor:
             with contextlib.suppress(psutil.Error):
                 seconds += sum(process.cpu_times()[:4])
         return seconds
+
+
+def own_memory_of(pids: Iterable[int]) -> int:
+    """Resident memory would count what a forked worker shares with its parent once for each."""
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(pid).memory_full_info().uss
+    return total
 
 
 def cores_of(readings: list[Reading]) -> float | None:

@@ -4,11 +4,12 @@ from pathlib import Path
 
 from stepwatch._core import saving
 from stepwatch.inspecting.diagnosis.result import Diagnosis
+from stepwatch.inspecting.watching.result import Run
 from stepwatch.measuring.results import Comparison, Measurement
 
 
-def load(path: saving.FileName) -> Measurement | Comparison | Diagnosis:
-    """Read what a result's ``save`` wrote. It prints and plots as it did, on any machine.
+def load(path: saving.FileName) -> Measurement | Comparison | Diagnosis | Run:
+    """Read what a result's ``save`` or ``--json`` wrote. It prints and plots as it did.
 
     Args:
         path: The JSON file.
@@ -16,6 +17,5 @@ def load(path: saving.FileName) -> Measurement | Comparison | Diagnosis:
     Raises:
         ValueError: The file is damaged, is no saved result, or is from a newer release.
     """
-    kinds = Measurement, Comparison, Diagnosis
-    result: Measurement | Comparison | Diagnosis = saving.read(Path(path).expanduser(), kinds)
-    return result
+    kinds = Measurement, Comparison, Diagnosis, Run
+    return saving.read(Path(path).expanduser(), kinds)  # type: ignore[no-any-return]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from stepwatch._core.arguments import check_count, check_duration
+from stepwatch._core.arguments import check_count, check_positive
 from stepwatch.measuring.statistics import MIN_SAMPLES
 
 # The longest that a default budget stretches to, in seconds.
@@ -21,7 +21,7 @@ class Budget:
     @classmethod
     def of(cls, seconds: float | None, min_rounds: int | None, default: float) -> "Budget":
         if seconds is not None:
-            check_duration(seconds, "seconds")
+            check_positive(seconds, "seconds")
         if min_rounds is not None:
             return cls(seconds or default, check_count(min_rounds, "min_rounds"))
         return cls(seconds, 1) if seconds else cls(default, MIN_SAMPLES, LONGEST_STRETCH)

@@ -1,6 +1,7 @@
 """A description of this machine that is safe to publish: no host, user or path."""
 
 import contextlib
+import math
 import os
 import platform
 import re
@@ -54,6 +55,20 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The cores' worth of time that a container's or a job's control group allows."""
+    quotas, groups = [math.inf], root / "sys/fs/cgroup"
+    with contextlib.suppress(OSError):
+        own = Path((root / "proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+        version_2 = [[groups / folder / "cpu.max"] for folder in (own, *own.parents)]
+        version_1 = [groups / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in (*version_2, version_1):
+            with contextlib.suppress(OSError, ValueError):  # There is no such file, or no limit.
+                quota, period = (int(word) for file in files for word in file.read_text().split())
+                quotas += [quota / period] * (quota > 0)
+    return min(quotas)
 
 
 @cache

@@ -9,7 +9,7 @@ from random import Random
 
 import torch
 
-from stepwatch._core.arguments import check_duration, check_function
+from stepwatch._core.arguments import check_function, check_positive
 from stepwatch._core.progress import Progress
 from stepwatch._torch.settings import SavedSettings
 from stepwatch.measuring.budget import Budget
@@ -70,7 +70,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.block_seconds is not None:
-            check_duration(self.block_seconds, "block_seconds")
+            check_positive(self.block_seconds, "block_seconds")
         if self.synchronize is not None:
             check_function(self.synchronize, "synchronize")
         if self.peak_memory:

@@ -1,4 +1,4 @@
-"""What the chapters are made with: claims, exercise checks and working models."""
+"""What the chapters are made with: their set-up, claims and `check`."""
 
 from typing import TYPE_CHECKING
 

@@ -71,10 +71,6 @@ class Claim:
     stand_in: dict[str, Any] | None = None
 
     @property
-    def contradicted(self) -> bool:
-        return self.verdict == FAILS or (self.stand_in or {}).get("verdict") == FAILS
-
-    @property
     def label(self) -> str:
         return f"needs {self.hardware}" if self.verdict == NEEDS else self.verdict
 

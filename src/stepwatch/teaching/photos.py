@@ -3,10 +3,8 @@
 It lives in the package so that a spawned worker can import it.
 """
 
-import getpass
 import os
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -71,7 +69,8 @@ def on_disk(folder: Path | None = None) -> tuple[Photos, Photos]:
     """The training and the held-out photos. Missing files are written, about 25 MB in all."""
     from sklearn.datasets import load_digits, load_sample_images
 
-    folder = folder or Path(tempfile.gettempdir()) / f"stepwatch-photos-{_user()}"
+    owner = os.getuid() if hasattr(os, "getuid") else 0  # Windows has a folder for each user.
+    folder = folder or Path(tempfile.gettempdir()) / f"stepwatch-photos-{owner}"
     folder.mkdir(mode=0o700, exist_ok=True)
     digits, scenes = load_digits(), load_sample_images().images
     order = np.random.default_rng(0).permutation(len(digits.target))
@@ -89,17 +88,6 @@ def classifier() -> nn.Sequential:
     return small_cnn(channels=3, side=32)
 
 
-class Stalling(Dataset[int]):
-    """Stands in for slow storage: 32 items, of which every eighth takes 64 ms to come."""
-
-    def __len__(self) -> int:
-        return 32
-
-    def __getitem__(self, index: int) -> int:
-        time.sleep(0.064 * (index % 8 == 7))
-        return index
-
-
 def _paint(digit: np.ndarray, scenes: Sequence[np.ndarray], seed: int) -> Image.Image:
     random = np.random.default_rng(seed)
     scene = scenes[int(random.integers(len(scenes)))]
@@ -108,7 +96,3 @@ def _paint(digit: np.ndarray, scenes: Sequence[np.ndarray], seed: int) -> Image.
     ink = Image.fromarray((digit * 255 / 16).astype(np.uint8)).resize((SIDE * 3 // 4,) * 2)
     image.paste("white", (SIDE // 8, SIDE // 8), ink)
     return image
-
-
-def _user() -> str:
-    return str(os.getuid()) if hasattr(os, "getuid") else getpass.getuser()

@@ -84,7 +84,7 @@ def _hold_what_is_installed(folder: Path) -> Path:
     """Write a constraints file, and for pip to find first, a note of each package with no needs.
 
     A runtime's packages do not always meet each other's requirements. Colab's torch, for one, has
-    come with other CUDA libraries than it asks for. pip would want to mend that, or give up.
+    come with other CUDA libraries than it asks for. pip would want to fix that, or give up.
     """
     held, seen = [], set()
     for package in metadata.distributions():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from stepwatch._core.arguments import check_duration, check_function
+from stepwatch._core.arguments import check_function, check_positive
 from stepwatch._torch.generators import preserved_randomness
 from stepwatch._torch.settings import SavedSettings
 from stepwatch.inspecting.diagnosis.experiments import Experiments
@@ -25,13 +25,14 @@ def diagnose(
     device: Device = None,
     seconds: float = 10.0,
 ) -> Diagnosis:
-    """Find what limits a training loop, how much mending it could gain, and what to try.
+    """Find what limits a training loop, how much fixing it could gain, and what to try.
 
-    It looks for debug switches; times the loader alone, both together and the step alone; lists
-    the host syncs; and reads a short profile.
+    It watches the loop as ``stepwatch run`` does. Then it times the loader alone and the step
+    alone, lists the host syncs, and reads a short profile.
 
     **It runs real training steps**, many of them on repeated batches, so use a model that you can
-    throw away. PyTorch's global settings and the global random generators are put back.
+    throw away. PyTorch's global settings and the global random generators are put back. What
+    the step prints after its first call is hidden.
 
     Args:
         step: A function that takes one batch, moves it to the device and trains on it.
@@ -41,7 +42,7 @@ def diagnose(
         seconds: The time budget. The first batch and two steps are run however long they take.
     """
     _check(step, loader)
-    check_duration(seconds, "seconds")
+    check_positive(seconds, "seconds")
     named = None if device is None else checked_device(device)
     with SavedSettings(), preserved_randomness():
         found = Experiments(step, loader, named, seconds).run()

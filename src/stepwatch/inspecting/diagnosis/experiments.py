@@ -1,7 +1,9 @@
-"""The measurements behind a diagnosis, taken within one budget."""
+"""What a watcher cannot see by itself: the loader alone, the step alone, and its host syncs."""
 
 import contextlib
+import io
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,22 +12,20 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
 
-from stepwatch._core.display import format_seconds, without_warning
+from stepwatch._core.display import format_seconds
 from stepwatch._core.progress import Progress
+from stepwatch._torch.profiler import running_profiler
 from stepwatch.inspecting.batches import SampleCounter, bytes_in, copy_of
 from stepwatch.inspecting.loaders.feed import Feed
 from stepwatch.inspecting.syncs import Syncs, find_syncs
-from stepwatch.inspecting.traces.events import from_profiler
-from stepwatch.inspecting.traces.files import TraceError
-from stepwatch.inspecting.traces.reader import summary_of
 from stepwatch.inspecting.traces.result import Trace
+from stepwatch.inspecting.watching.record import Record
+from stepwatch.inspecting.watching.watcher import Watcher
 from stepwatch.measuring.devices import accelerators_in_use, wait_for
-from stepwatch.measuring.switches import Switches, active_switches
 
 # Each phase's share of the time that the first step leaves. The rest is for the profile.
-WARM_UP, LOADER, BOTH, STEP, ANOMALY = 0.08, 0.15, 0.3, 0.2, 0.1
+WARM_UP, LOADER, BOTH, STEP, ANOMALY = 0.04, 0.12, 0.45, 0.15, 0.08
 LONG_WAIT = 0.5
 HELD = 32  # batches kept for the step alone, so that it meets the same mix of sizes
 ONE_SHOT_BATCHES = 4  # that the loader alone may use up, if it cannot start again
@@ -34,16 +34,14 @@ BLOCK_SECONDS, BLOCK_BYTES, BLOCK_STEPS = 0.2, 2**28, 64
 PROFILE_SECONDS, PROFILE_STEPS = 0.3, 5
 # What a profiled step costs in plain ones, with the reading of its events.
 PROFILE_COST = 2
-# The operator with which anomaly mode looks at each gradient. Little else calls it.
-NAN_CHECK, FEWEST_CHECKS = "^aten::_is_any_true$", 3
+OUT_OF_SCHEDULE = "The scheduler ran out of steps, so whatever follows it in the step was skipped."
 
 
 @dataclass
 class Evidence:
     """Times are mean seconds per batch, and None where there was no batch or no time for them."""
 
-    switches: Switches
-    on_gpu: bool = False
+    record: Record  # of loader and step together
     startup: float = 0.0
     workers: int = 0
     restarts: bool = False  # whether an epoch began again while we timed
@@ -55,9 +53,7 @@ class Evidence:
     doubtful: float = 0.0  # the most that a long first wait would add, if it comes again
     step: float = math.nan
     without_anomaly: float | None = None
-    forces_anomaly: bool = False  # whether the step turns it on for itself
     trace: Trace | None = None
-    profiled: float | None = None  # the whole time that the trace covers, per step
     syncs: Syncs | None = None
     steps: int = 0
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
@@ -78,13 +74,19 @@ class Experiments:
         self._size_of = SampleCounter(loader)
         self._held: list[Any] = []
         self._held_bytes = 0
-        self._drawn, self._longest = 0, 0.0
         self._copying = 0.0  # seconds for each batch
-        self._found = Evidence(active_switches(), workers=self._feed.workers)
+        self._watcher = Watcher("The loop", profile=False)
+        self._found = Evidence(self._watcher.record, workers=self._feed.workers)
 
     def run(self) -> Evidence:
-        with contextlib.closing(self._progress), contextlib.closing(self._feed):
-            self._run(self._found)
+        self._watcher.counting = False
+        self._watcher.start(sys._getframe(), marks_steps=False)
+        try:
+            with contextlib.closing(self._progress), contextlib.closing(self._feed):
+                self._run(self._found)
+        finally:
+            self._watcher.stop()
+        self._found.trace = self._watcher.probes.profile.trace if self._watcher.probes else None
         return self._found
 
     def _run(self, found: Evidence) -> None:
@@ -94,29 +96,39 @@ class Experiments:
         self._hold(batch)
         self._copying = time.perf_counter() - start
         found.step = self._timed([batch])
-        found.switches = active_switches()  # The step itself may have turned one on.
-        found.on_gpu = any(device.type == "cuda" for device in accelerators_in_use(self._device))
         found.device = next(iter(accelerators_in_use(self._device)), found.device)
-        budget = max(self._left(), 0)
-        found.step = self._step_alone(WARM_UP * budget, "warming up")
+        self._watcher.device = found.device
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            self._experiment(found, max(self._left(), 0))
+        if lines := printed.getvalue().count("\n"):
+            found.notices.append(f"After its first call, the step printed {lines:,} hidden lines.")
+
+    def _experiment(self, found: Evidence, budget: float) -> None:
+        if found.step < budget / 5:
+            found.step = self._step_alone(WARM_UP * budget, "warming up")
         self._loader_alone(LOADER * budget)
         self._both(BOTH * budget)
-        found.restarts = self._feed.epochs > 1
-        self._weigh_first_wait()
         self._feed.close()  # Its workers would compete with the step for the cores.
-        if self._left() > found.step:
+        if self._left() > found.step or not found.both:
             found.step = self._step_alone(STEP * budget, "the step alone")
+        else:  # The first call may have been slow for reasons of its own.
+            found.step = min(found.step, found.both - (found.waited or 0))
+        is_anomalous = torch.is_anomaly_enabled()
         with torch.autograd.set_detect_anomaly(False):
-            if found.switches.anomaly and self._left() > found.step:
-                found.without_anomaly = self._step_alone(ANOMALY * budget, "without anomaly mode")
+            if is_anomalous and self._left() > found.step:
+                seconds = self._step_alone(ANOMALY * budget, "without anomaly mode")
+                found.without_anomaly = None if torch.is_anomaly_enabled() else seconds
             if self._left() > (1 + PROFILE_COST) * found.step:
-                found.syncs = self._find_syncs()
-            if found.switches.profiler:
+                [batch] = self._copies(1)
+                found.syncs = find_syncs(lambda: self._train(batch), device=found.device)
+            if running_profiler():
                 found.notices.append("No profile was taken, since another profiler is running.")
             elif found.syncs is None:
                 needed = self._seconds - budget + 20 * (found.both or found.step)
                 enough = math.ceil(max(needed, 2 * self._seconds))
                 found.notices.append(f"No time was left for a profile. Pass seconds={enough}.")
+            elif found.device.type not in ("cpu", "cuda"):
+                found.notices.append("No profile was taken, since it cannot see this device.")
             else:
                 self._profile()
 
@@ -128,49 +140,60 @@ class Experiments:
         for _ in islice(self._feed, 0 if one_shot else self._feed.prefetched):
             if time.perf_counter() > end:
                 return
-        count, spent, burst = 0, 0.0, max(self._feed.workers, 1)
-        for batch, waited in self._waiting("the loader alone"):
-            count, spent = count + 1, spent + waited
-            self._hold(batch)
+        waits, burst = [], max(self._feed.workers, 1)
+        for _, waited, is_first in self._waiting("the loader alone"):
+            waits.append((waited, is_first))
             late = time.perf_counter() - end
-            if count >= most or (late > 0 and count % burst == 0) or late > seconds:
+            if len(waits) >= most or (late > 0 and len(waits) % burst == 0) or late > seconds:
                 break
-        if count and not (one_shot and self._feed.workers):
-            self._found.loader = spent / count
+        if waits and not (one_shot and self._feed.workers):
+            self._found.loader = self._mean(waits)
 
     def _both(self, seconds: float) -> None:
+        found, watcher, burst = self._found, self._watcher, max(self._feed.workers, 1)
         self._wait()
-        start, batches = time.perf_counter(), self._found.batches
-        burst, last = max(self._feed.workers, 1), start
-        if self._left() <= 0:
-            return
-        for batch, waited in self._waiting("loader and step together"):
-            samples = self._size_of(batch)  # The step may take the batch apart.
+        watcher.step()
+        watcher.counting, batches, waits = True, found.batches, []
+        start = time.perf_counter()
+        for batch, waited, is_first in self._waiting("the loop") if self._left() > 0 else ():
+            with watcher.aside():
+                samples = self._size_of(batch)  # The step may take the batch apart.
+                self._hold(batch)
+            before = time.perf_counter()
             self._train(batch)
-            before, last = last, time.perf_counter()
-            batches.append((samples, waited, last - before))
-            count = len(batches)
+            batches.append((samples, waited, waited + time.perf_counter() - before))
+            waits.append((waited, is_first))
+            watcher.step()
             # A GPU's queue lets the host run far ahead, so the steps' own time counts too.
-            late = max(last - start, count * self._found.step) - seconds
-            if (late > 0 and count % burst == 0) or late > seconds / 2:
+            late = max(time.perf_counter() - start, len(waits) * found.step) - seconds
+            is_over = (late > 0 and len(waits) % burst == 0) or late > seconds / 2
+            if is_over or (OUT_OF_SCHEDULE in found.notices and len(waits) > HELD):
                 break
-        if batches:
-            ended = time.perf_counter()
-            self._wait()
-            samples, waited, seconds = batches[-1]
-            batches[-1] = samples, waited, seconds + time.perf_counter() - ended
-            self._found.waited = fmean(waited for _, waited, _ in batches)
-            self._found.both = fmean(seconds for *_, seconds in batches)
-
-    def _weigh_first_wait(self) -> None:
-        """With no workers to start, a long first wait may be the first of many, as for a shard."""
-        found = self._found
-        if not found.workers and found.both and found.startup > max(LONG_WAIT, 4 * self._longest):
-            found.doubtful = found.startup / self._drawn
+        watcher.counting, ended = False, time.perf_counter()
+        if not batches:
+            return
+        self._wait()
+        samples, waited, seconds = batches[-1]
+        batches[-1] = samples, waited, seconds + (queued := time.perf_counter() - ended)
+        found.record.seconds += queued
+        found.waited, found.restarts = self._mean(waits), self._feed.epochs > 1
+        found.both = found.waited + fmean(seconds - waited for _, waited, seconds in batches)
+        # With no workers to start, a long first wait may be the first of many, as for a shard.
+        if not found.workers and found.startup > max(LONG_WAIT, 4 * max(waits)[0]):
+            found.doubtful = found.startup / len(waits)
             found.notices.append(
                 f"The first batch took {format_seconds(found.startup)}, and none of the next "
-                f"{self._drawn:,} did. If such waits come again, raise seconds until one is seen."
+                f"{len(waits):,} did. If such waits come again, raise seconds until one is seen."
             )
+
+    def _mean(self, waits: list[tuple[float, bool]]) -> float:
+        """An epoch's first wait counts once for each epoch, wherever our timing began and ended."""
+        firsts, rest = (
+            [wait for wait, is_first in waits if is_first == it] for it in (True, False)
+        )
+        if not firsts or not rest:
+            return fmean(firsts or rest)
+        return fmean(rest) + (fmean(firsts) - fmean(rest)) / self._feed.epoch_length
 
     def _step_alone(self, seconds: float, phase: str) -> float:
         end, count, spent, each = time.perf_counter() + seconds, 0, 0.0, self._found.step
@@ -182,39 +205,23 @@ class Experiments:
             each = spent / count
         return each
 
-    def _find_syncs(self) -> Syncs:
-        [batch] = self._copies(1)
-        return find_syncs(lambda: self._train(batch), device=self._found.device)
-
     def _profile(self) -> None:
-        found = self._found
+        assert self._watcher.probes is not None
+        profile = self._watcher.probes.profile
         seconds = min(PROFILE_SECONDS, self._left() / PROFILE_COST)
-        batches = self._copies(self._steps_in(seconds, found.step, PROFILE_STEPS))
-        if any(device.type not in ("cpu", "cuda") for device in accelerators_in_use(self._device)):
-            found.notices.append("No profile was taken, since it cannot see this kind of device.")
-            return
-        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * found.on_gpu]
-        self._wait()
-        with without_warning(".*Profiler clears"), profile(activities=activities) as profiler:
-            for number, batch in enumerate(batches):
-                with record_function(f"ProfilerStep#{number}"):
-                    self._train(batch)
-            self._wait()
-        with contextlib.suppress(TraceError):
-            recording = from_profiler(profiler)
-            checks = len(recording.operators.named(NAN_CHECK)) > FEWEST_CHECKS * len(batches)
-            found.forces_anomaly = checks or torch.is_anomaly_enabled()
-            found.trace = summary_of(recording, on_cpu=not found.on_gpu)
-            found.profiled = found.trace._seconds / len(batches)
+        for batch in self._copies(self._steps_in(seconds, self._found.step, PROFILE_STEPS)):
+            profile.begin_step()
+            self._train(batch)
+        profile.close()
 
-    def _waiting(self, phase: str) -> Iterator[tuple[Any, float]]:
-        asked = time.perf_counter()
+    def _waiting(self, phase: str) -> Iterator[tuple[Any, float, bool]]:
+        """Each batch, the wait for it, and whether it began an epoch."""
+        asked, epochs = time.perf_counter(), self._feed.epochs
         for batch in self._feed:
             now = time.perf_counter()
-            self._drawn, self._longest = self._drawn + 1, max(self._longest, now - asked)
             self._progress.update(now - self._start, phase)
-            yield batch, now - asked
-            asked = time.perf_counter()
+            yield batch, now - asked, self._feed.epochs > epochs
+            asked, epochs = time.perf_counter(), self._feed.epochs
 
     def _hold(self, batch: Any) -> None:
         if len(self._held) < HELD and self._held_bytes < BLOCK_BYTES:
@@ -240,7 +247,12 @@ class Experiments:
 
     def _train(self, batch: Any) -> None:
         self._found.steps += 1
-        self._step(batch)
+        try:
+            self._step(batch)
+        except ValueError as error:  # OneCycleLR's, since we take more steps than it expects
+            if not str(error).startswith("Tried to step"):
+                raise
+            self._found.notices += [OUT_OF_SCHEDULE] * (OUT_OF_SCHEDULE not in self._found.notices)
 
     def _wait(self) -> None:
         wait_for(accelerators_in_use(self._device))

@@ -1,18 +1,15 @@
 """What `diagnose` returns."""
 
 from dataclasses import dataclass
-from html import escape
 
 from stepwatch._core import display, reports
 from stepwatch._core.reports import Axes, DataFrame, frame_of
 from stepwatch._core.saving import Saveable
-from stepwatch.inspecting.diagnosis.findings import Finding
 from stepwatch.inspecting.syncs import Syncs
 from stepwatch.inspecting.traces.result import Trace
 from stepwatch.inspecting.verdict import Bottleneck
+from stepwatch.inspecting.watching.finding import Finding, listed
 from stepwatch.measuring.machine import Machine
-
-LARGEST_GAIN = 20  # Beyond this, the figure would be all noise.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -65,24 +62,9 @@ class Diagnosis(reports.Report, Saveable):
             display.significant(self.samples_per_second) if self.samples_per_second else "unknown"
         )
         table = reports.table([["loader alone", "step alone", "both", "samples/s"], [*cells, rate]])
-        lines, items = [], ""
-        for number, finding in enumerate(self.findings, 1):
-            head = f"{finding.kind}{_ceiling(finding.max_speedup)}."
-            text = f'{finding.evidence} {finding.advice} See "{finding.chapter}".'
-            lines.append(display.wrapped(f"{number}. {head} {text}", indent="   "))
-            items += f"<li><b>{escape(head)}</b> {escape(text)}</li>"
         verdict = reports.bottleneck(self.bottleneck, self.evidence, table)
-        return reports.Marked("\n".join([verdict, *lines]), f"{verdict.html}<ol>{items}</ol>")
+        findings = listed(self.findings)
+        return reports.Marked(f"{verdict}\n{findings}", verdict.html + findings.html)
 
     def _footer(self) -> str:
         return f"This ran {self.steps:,} real training steps, many on repeated batches."
-
-
-def _ceiling(gain: float | None) -> str:
-    if gain is None or gain < 1.05:
-        return "" if gain is None else ", little to gain"
-    return (
-        f", over {LARGEST_GAIN}× to gain"
-        if gain > LARGEST_GAIN
-        else f", at most {gain:.1f}× to gain"
-    )

@@ -14,6 +14,7 @@ class Feed:
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader, self.epochs = loader, 0
+        self.epoch_length = self._given = 0  # the batches of the last whole epoch, and of this one
         self._batches: Iterator[Any] | None = None
         self.workers: int = setting_of(loader, "num_workers")
         self.prefetched: int = self.workers * setting_of(loader, "prefetch_factor")
@@ -25,7 +26,8 @@ class Feed:
         if self._batches is None or (batch := next(self._batches, _END)) is _END:
             self._batches = iter(self.loader)
             batch = next(self._batches)
-            self.epochs += 1
+            self.epochs, self.epoch_length, self._given = self.epochs + 1, self._given, 0
+        self._given += 1
         return batch
 
     def first(self) -> tuple[Any, float]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepwatch._core.arguments import check_count, check_duration
+from stepwatch._core.arguments import check_count, check_positive
 from stepwatch._core.display import without_warning
 from stepwatch._core.progress import Progress
 from stepwatch._torch.generators import preserved_randomness
@@ -51,7 +51,7 @@ def sweep_workers(
         rounds: How often to try each setting. Each round is in a fresh random order.
         **options: For the ``DataLoader``, such as ``batch_size`` or ``multiprocessing_context``.
     """
-    check_duration(seconds, "seconds")
+    check_positive(seconds, "seconds")
     rounds, available = check_count(rounds, "rounds"), usable_cores()
     dataset, options = _dataset_and_options(dataset, options)
     doubling = [2**power for power in range(available.bit_length())]

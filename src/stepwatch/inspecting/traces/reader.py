@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwatch._core.display import format_seconds
+from stepwatch._core.display import format_seconds, printable
 from stepwatch.inspecting.traces import causes, events
 from stepwatch.inspecting.traces.files import MAX_BYTES
 from stepwatch.inspecting.traces.result import DeviceTime, Kernel, Trace
@@ -59,7 +59,7 @@ def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
         window = hull(span, host.steps, host.loader)
         times = {}
         for id, place in sorted((work.texts[each], each) for each in set(work.places.tolist())):
-            name = _printable(
+            name = printable(
                 f"GPU {id} ({gpu})" if (gpu := recording.gpus.get(id)) else f"GPU {id}"
             )
             devices[name], times[name] = _device_time(recording, place, host, span, window)
@@ -170,14 +170,9 @@ def _top(rows: Rows) -> tuple[Kernel, ...]:
     counts, times = np.bincount(rows.names), np.bincount(rows.names, lengths(rows.spans))
     longest = [each for each in np.argsort(-times, kind="stable") if counts[each]][:TOP]
     return tuple(
-        Kernel(_printable(rows.texts[each]), int(counts[each]), float(times[each]) / 1e9)
+        Kernel(printable(rows.texts[each]), int(counts[each]), float(times[each]) / 1e9)
         for each in longest
     )
-
-
-def _printable(name: str) -> str:
-    """Spelling out control characters also restores a path like C:\\temp, which parses as a tab."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
 
 
 def _seconds(spans: Spans) -> float:

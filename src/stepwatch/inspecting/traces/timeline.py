@@ -3,7 +3,6 @@
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
-from matplotlib.patches import Patch
 
 from stepwatch._core import style
 from stepwatch._core.display import time_unit
@@ -55,11 +54,8 @@ def draw(lanes: Lanes, ax: Axes | None, step: int | None) -> Axes:
             ax.fill([], [], color=colour, label=label)
     ax.set_yticks(range(len(rows)), list(rows), parse_math=False)
     ax.set(xlim=(0, width), ylim=(len(rows) - 0.5, -0.5), xlabel=f"time ({unit})")
-    if with_legend and (labelled := ax.get_legend_handles_labels())[0]:
-        handles = [Patch(color=each.get_facecolor()) for each in labelled[0]]  # type: ignore[attr-defined]
-        ax.figure.legend(
-            handles, labelled[1], loc="outside lower center", ncols=4, frameon=False, fontsize=8.5
-        )
+    if with_legend and ax.get_legend_handles_labels()[0]:
+        ax.figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8.5)
     return ax
 
 

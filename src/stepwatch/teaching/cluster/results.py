@@ -16,7 +16,13 @@ SETTINGS = ["algorithm", "data", "batch_size", "workers", "cores", "device", "gr
 OUTCOME = ["status", "reason", "launcher", "started", "ended"]
 COLUMNS = ["experiment", "job", "task", *SETTINGS, "hardware", *OUTCOME]
 METRICS = ["samples_per_second", "waiting_share", "held_out_loss"]
-ADDED = ["samples_per_second", "total_samples", "cpu_cores", "memory_gib"]
+ADDED = [
+    "samples_per_second",
+    "overall_samples_per_second",
+    "total_samples",
+    "cpu_cores",
+    "memory_gib",
+]
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -38,8 +44,10 @@ def over_windows(history: Sequence[Mapping[str, float]]) -> dict[str, float]:
     for name in dict.fromkeys(name for window in history for name in window):
         known = [(window[name], window["seconds"]) for window in history if name in window]
         seconds = sum(length for _, length in known)
-        if name == "seconds":
-            found[name] = seconds
+        if name.endswith("seconds"):
+            found[name] = sum(value for value, _ in known)
+        elif name.startswith("overall"):
+            found[name] = known[-1][0]
         elif name.endswith("_gib") or name == "total_samples":
             found[name] = max(value for value, _ in known)
         else:

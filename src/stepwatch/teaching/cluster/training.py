@@ -16,7 +16,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from stepwatch._core.arguments import check_count, check_duration
+from stepwatch._core.arguments import check_count, check_positive
 from stepwatch._core.packages import require
 from stepwatch.inspecting.loaders import affinity
 from stepwatch.lightning import ThroughputLogger
@@ -145,7 +145,7 @@ def _check(settings: SimpleNamespace) -> None:
     check_count(settings.batch_size, "batch_size")
     check_count(settings.workers, "workers", 0)
     check_count(1 if settings.cores is None else settings.cores, "cores")
-    check_duration(settings.seconds, "seconds")
+    check_positive(settings.seconds, "seconds")
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("device=cuda, but this job has no GPU. On Slurm, set hydra.launcher.gres.")
 

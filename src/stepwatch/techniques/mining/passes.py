@@ -10,9 +10,9 @@ from stepwatch._torch.autograd import gradient_hooks_of, graph_of, leaves_of
 from stepwatch._torch.modules import slots_of, swap
 from stepwatch._torch.operators import is_watched
 from stepwatch._torch.trees import Layout, taken_apart
+from stepwatch.measuring.errors import widened
 from stepwatch.techniques.mining import refusals
 from stepwatch.techniques.mining.selection import select
-from stepwatch.techniques.tensor_norms import widened
 
 
 class Notes:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from stepwatch._core.arguments import is_number
+from stepwatch._core.arguments import check_positive
 from stepwatch._core.display import format_bytes
 from stepwatch.measuring.memory import free_memory
 from stepwatch.techniques.calling import LossFunction
@@ -111,10 +111,7 @@ def clipped_grad_sum(
     """
     if isinstance(max_norm, Tensor) and max_norm.numel() == 1:
         max_norm = max_norm.item()
-    if not is_number(max_norm):
-        raise TypeError(f"max_norm must be a number, such as 1.0, not {max_norm!r}.")
-    if not 0 < float(max_norm) < math.inf:
-        raise ValueError(f"max_norm must be positive and finite, such as 1.0, not {max_norm!r}.")
+    check_positive(max_norm, "max_norm", "a number")
     job = make_job(model, loss_fn, inputs, targets)
     return _run(job, method, chunk_size, lambda chunks: _clip(job, chunks, float(max_norm)))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepwatch._core.display import without_warning
 from stepwatch._torch.autograd import graph_of, leaves_of
+from stepwatch.measuring.errors import NARROW, widened
 from stepwatch.techniques.per_example import probe
 from stepwatch.techniques.per_example.job import Job, NotCovered
 from stepwatch.techniques.per_example.parts import Part, Parts, Weights, built
@@ -24,7 +25,6 @@ from stepwatch.techniques.per_example.rows import (
     output_grads,
 )
 from stepwatch.techniques.per_example.separately import NO_BATCHING_RULE, ordinary_gradients
-from stepwatch.techniques.tensor_norms import NARROW, widened
 
 # A model that takes a random path each time must not fill the memory with them.
 MOST_PROOFS = 2000

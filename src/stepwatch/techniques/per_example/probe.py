@@ -13,11 +13,11 @@ from torch.utils.checkpoint import CheckpointError
 from stepwatch._torch.autograd import in_checkpoint_without_backward
 from stepwatch._torch.generators import preserved_randomness
 from stepwatch._torch.trees import tensors_in
+from stepwatch.measuring.errors import length
 from stepwatch.techniques.calling import label
 from stepwatch.techniques.per_example.job import Job, NoAnswer, NotCovered
 from stepwatch.techniques.per_example.parts import built
 from stepwatch.techniques.per_example.separately import by_vmap, ordinary_gradients
-from stepwatch.techniques.tensor_norms import length
 from stepwatch.techniques.without_noise import WithoutNoise
 
 # The relative difference that rounding can explain, by the bytes of the narrowest number in use.

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from stepwatch._torch.autograd import graph_of, has_custom_function, version_of
+from stepwatch.measuring.errors import widened
 from stepwatch.techniques.per_example import probe
 from stepwatch.techniques.per_example.job import Job, NotCovered
 from stepwatch.techniques.per_example.recorder import Recorder
-from stepwatch.techniques.tensor_norms import widened
 
 # Scaling a loss by one of these scales its gradients with no rounding at all.
 LABELS = [sign * 2.0**power for power in (0, -1, 1, -2, 2, -3, 3, -4) for sign in (1, -1)]

@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from stepwatch._core.display import without_warning
 from stepwatch._torch.autograd import graph_of, has_custom_function, leaves_of, through_dot_grad
 from stepwatch._torch.modules import held_in, slots_of, swap
+from stepwatch.measuring.errors import widened
 from stepwatch.techniques.per_example.job import Job, NotCovered
 from stepwatch.techniques.per_example.parts import Parts
-from stepwatch.techniques.tensor_norms import widened
 
 NO_BATCHING_RULE = "There is a performance drop"
 

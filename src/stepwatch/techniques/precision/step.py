@@ -16,12 +16,12 @@ from stepwatch._torch.autograd import graph_of, has_custom_function
 from stepwatch._torch.generators import preserved_randomness
 from stepwatch._torch.modules import borrowed_modules, eagerly
 from stepwatch._torch.trees import tensors_in
+from stepwatch.measuring.errors import relative_error
 from stepwatch.measuring.memory import saved_for_backward
 from stepwatch.techniques.calling import LossFunction, checked_model, outputs_of, own_loss
 from stepwatch.techniques.precision.support import support_of
 from stepwatch.techniques.precision.switch import MODES, precision
 from stepwatch.techniques.precision.table import ModeResult
-from stepwatch.techniques.tensor_norms import relative_error
 from stepwatch.techniques.without_noise import WithoutNoise
 
 # A GradScaler starts here, and halves its scale after each overflow.

@@ -1,0 +1,64 @@
+"""Hearing of each optimizer step, and of each recompile, without being the one to import torch."""
+
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from stepwatch._core.call_stack import stack
+
+STEP_WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
+
+
+class StepHook:
+    """Registers PyTorch's global optimizer hook, as soon as the script has imported that far."""
+
+    def __init__(self, stepped: Callable[[Any], None]) -> None:
+        self._stepped, self._handle = stepped, None
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+        self.find_spec()
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        if self._handle:
+            self._handle.remove()
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        """Python asks this at every import. It finds nothing."""
+        module = sys.modules.get("torch.optim.optimizer")
+        if not self._handle and hasattr(module, "register_optimizer_step_post_hook"):
+            # If the compiler traced the hook, its count would force a recompile at each step.
+            hook = sys.modules["torch"]._disable_dynamo(lambda *given: self._after_step(*given))
+            self._handle = module.register_optimizer_step_post_hook(hook)  # type: ignore[union-attr]
+
+    def _after_step(self, optimizer: Any, *_: object) -> None:
+        # One optimizer's step may call another's, or its parent class's.
+        if sum(frame.f_code.co_qualname == STEP_WRAPPER for frame in stack()) < 2:
+            self._stepped(optimizer)
+
+
+def failed_guards() -> dict[CodeType, dict[str, str]]:
+    """For each function, why each of its compiled versions could not be used again."""
+    failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
+    return {
+        code: dict(str(reason).partition(": ")[::2] for reason in reasons)
+        for code, reasons in failures.items()
+    }
+
+
+def recompile_limit() -> int:
+    return int(sys.modules["torch._dynamo"].config.cache_size_limit)
+
+
+def recorded_operators() -> int:
+    """How many operators autograd has recorded on this thread."""
+    return int(sys.modules["torch"].autograd._get_sequence_nr())
+
+
+def agreed(name: str, proposal: int) -> int:
+    """The first rank's proposal. It goes through the job's store, so no rank waits for another."""
+    store = sys.modules["torch"].distributed.distributed_c10d._get_default_store()
+    return int(store.compare_set(name, "", str(proposal)))
