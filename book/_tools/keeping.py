@@ -7,7 +7,15 @@ from pathlib import Path
 from book._tools.checkout import RECORDS, RUNS, slug, write_atomically
 from book._tools.fingerprint import code_hash
 from book._tools.records import Record, put_entry, record_of
-from book._tools.runs import from_record, kept_notebooks, read_runs, run_of, unkept_run, wording_of
+from book._tools.runs import (
+    count_tested,
+    from_record,
+    kept_notebooks,
+    read_runs,
+    run_of,
+    unkept_run,
+    wording_of,
+)
 from book._tools.stored import Notebook
 
 # The name of each cell of the first release, whose ids were numbers, by the hash of its code.
@@ -53,7 +61,8 @@ def _keep_own_outputs(root: Path, chapter: Notebook) -> None:
 def refresh_chapter(root: Path, path: Path) -> str | None:
     """Let a chapter hold the best run of its present code. Returns whose that is, if it has one.
 
-    The best is the one that it opens on, and otherwise the latest GPU's. A reader's is never used.
+    The best is the one that it opens on. After that a GPU's comes first, then the one that could
+    test the most claims, and then the latest. A reader's is never used.
     """
     # Read afresh: the prose may have been edited while the run went on.
     chapter = Notebook.read(path)
@@ -68,7 +77,8 @@ def refresh_chapter(root: Path, path: Path) -> str | None:
         )
         if is_whole and wording_of(executed) in wordings:
             is_usual_gpu = run.gpu and not (executed.run or {}).get("forced")
-            fitting[run.slug == chapter.opens_on, is_usual_gpu, run.date, run.hardware] = executed
+            merit = is_usual_gpu, count_tested(executed.claims), run.date
+            fitting[run.slug == chapter.opens_on, merit, run.hardware] = executed
     if not fitting:
         return None
     chapter.take_outputs(fitting[best := max(fitting)])

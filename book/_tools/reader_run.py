@@ -88,8 +88,14 @@ def _plain_copy(ran: Notebook, chapter: Notebook) -> Notebook:
 def _chapter_of(ran: Notebook, chapters: Sequence[Notebook]) -> Notebook:
     # Not by its name, to which browsers and Colab add "(1)" and "Copy of".
     named = _quoted_in(ran)
-    best = max(chapters, key=lambda chapter: sum(claim.id in named for claim in chapter.claims))
-    if not any(claim.id in named for claim in best.claims):
+    topics = {claim.id.partition(".")[0] for claim in ran.claims if claim.id in named}
+
+    def likeness(chapter: Notebook) -> tuple[int, int]:
+        # A chapter that has been rewritten may keep none of its claims' ids, but keeps their topic.
+        ids = [claim.id for claim in chapter.claims]
+        return sum(id in named for id in ids), sum(id.partition(".")[0] in topics for id in ids)
+
+    if not any(likeness(best := max(chapters, key=likeness))):
         raise BookError(f"{ran.source} is not a chapter of this book. Give one that you have run.")
     return best
 

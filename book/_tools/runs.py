@@ -1,7 +1,7 @@
 """Each machine's latest run of each chapter, and how it stands to the chapter's present code."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from book._tools.records import Record, read_records, record_of
 from book._tools.stored import ORIGIN, Notebook
 from stepwatch.teaching.chapter import MIME_TYPE as MACHINE_TYPE
 from stepwatch.teaching.chapter import arguments_for
-from stepwatch.teaching.claims import Claim
+from stepwatch.teaching.claims import NEEDS, Claim
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Run:
                     return output, cell in self.earlier
         found = (Claim(**data) for data in self.entry["claims"] if data["id"] == id)
         return next(found, None), True  # Its cell has gone, or has been renamed.
+
+
+def count_tested(outputs: Iterable[Any]) -> int:
+    """How many of the claims a machine had the hardware to test, whatever it then found."""
+    return sum(isinstance(it, Claim) and it.verdict != NEEDS for it in outputs)
 
 
 def runs_of(root: Path, chapter: Notebook) -> list[Run]:

@@ -24,6 +24,11 @@ ABSOLUTE_PATH = re.compile(r"(?:(?<![\w./<~)\]-])|(?<=file://))/[\w.-]+/[\w.-]+|
 PYTHON_WARNING = re.compile(r":\d+: \w*Warning: ")
 
 
+def is_contradicted(claim: Claim) -> bool:
+    """On the hardware that it speaks of, or on a stand-in for that."""
+    return claims.FAILS in (claim.verdict, (claim.stand_in or {}).get("verdict"))
+
+
 class Notebook:
     """`source` names the file in errors. `code_cells` leaves out the cell that sets it up."""
 
@@ -89,6 +94,11 @@ class Notebook:
     def title(self) -> str:
         heading = re.search(r"^# (.+)", self.prose, re.MULTILINE)
         return heading[1] if heading else self.name
+
+    @property
+    def prediction(self) -> str:
+        """The question that the chapter asks before its first experiment."""
+        return self.prose.partition("> **Predict.** ")[2].partition("\n")[0]
 
     @property
     def code_hash(self) -> str:
@@ -157,8 +167,8 @@ class Notebook:
         elif self.run["quick"]:
             yield "its outputs were made at the quick size; record it"
         for claim in self.claims:
-            if claim.contradicted:
-                yield f"its outputs contradict {claim.id}; mend the text or the claim's scope"
+            if is_contradicted(claim):
+                yield f"its outputs contradict {claim.id}; fix the text or the claim's scope"
             if "too few samples" in claim.findings:
                 yield f"{claim.id} has too few samples; give its experiment min_rounds"
         yield from self.blemishes()

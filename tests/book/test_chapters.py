@@ -3,9 +3,11 @@
 import ast
 import inspect
 import itertools
+import operator
 import re
 
 import pytest
+import torch
 
 import stepwatch
 from book._tools.checkout import RECORDS, ROOT, RUNS, find_chapters
@@ -119,9 +121,7 @@ def test_a_chapter_has_its_parts(notebook):
     assert f"notebooks/{notebook.name}\n" in (ROOT / "_toc.yml").read_text()
 
 
-@pytest.mark.parametrize(
-    "notebook", NOTEBOOKS[:8] + NOTEBOOKS[12:], ids=lambda notebook: notebook.name
-)
+@each_chapter
 def test_a_chapter_puts_plain_pytorch_first_and_shows_few_claims(notebook):
     def without(tag):
         return [cell for cell in notebook.code_cells if tag not in cell.metadata.get("tags", [])]
@@ -134,7 +134,21 @@ def test_a_chapter_puts_plain_pytorch_first_and_shows_few_claims(notebook):
     assert 3 <= len(shown) <= 5
     advice = notebook.prose.partition("## On your own code")[2].partition("<details>")[0]
     assert ("```python" in advice, "sw." in advice) == (True, False)
-    assert not re.search(r"\b([Mm]ends?|cards?|[Tt]he thread|matrix products?)\b", notebook.prose)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *find_chapters(ROOT),
+        *ROOT.glob("book/*.md"),
+        *ROOT.glob("book/slides/*"),
+        ROOT / "README.md",
+    ],
+    ids=lambda path: path.name,
+)
+def test_the_book_uses_the_fields_words(path):
+    text = Notebook.read(path).prose if path.suffix == ".ipynb" else path.read_text()
+    assert re.findall(r"(?<![\w-])([Mm]ends?|cures?|cards?|dearest|matrix products?)\b", text) == []
 
 
 @each_chapter
@@ -187,13 +201,14 @@ def test_the_reference_has_an_example_of_each_and_describes_every_argument():
             assert re.search(rf"\b{argument}\b", text), f"{name}({argument}=)"
 
 
-def test_the_cheat_sheets_calls_fit_the_helpers():
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "book/cheat-sheet.md").read_text(), re.S)[-1]
-    calls = [it for it in ast.walk(ast.parse(code)) if isinstance(it, ast.Call)]
-    calls = [call for call in calls if isinstance(call.func, ast.Attribute)]
-    assert len(calls) == code.count("sw.")
-    for call in calls:
-        inspect.signature(getattr(stepwatch, call.func.attr)).bind(*call.args)
+def test_the_cheat_sheet_is_plain_pytorch_and_its_names_exist():
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "book/cheat-sheet.md").read_text(), re.S)
+    assert len(code) == 8
+    for block in code:
+        ast.parse(block)
+        assert "sw." not in block
+        for name in re.findall(r"\btorch\.([\w.]+)", block):
+            assert operator.attrgetter(name)(torch) is not None
 
 
 @each_chapter
@@ -202,20 +217,22 @@ def test_a_chapter_is_in_the_pages_that_lead_to_it(notebook):
         assert notebook.source.name in (ROOT / f"book/{page}.md").read_text()
     notes = (ROOT / "book/teaching-notes.md").read_text()
     section = notes.partition(f"## {notebook.title}\n")[2].partition("\n## ")[0]
-    parts = [f"objectives {notebook.name[:2]}", "Likely wrong predictions", "Ask the room"]
-    assert [it for it in [*parts, "| A CPU", "| A T4", "| A newer GPU"] if it not in section] == []
+    parts = [f"<!-- notes {notebook.name[:2]} -->", "| A CPU", "| A T4", "| A newer GPU"]
+    assert [it for it in parts if it not in section] == []
 
 
 def test_the_timetables_add_up_and_set_exercises_that_exist():
     page, ends = (ROOT / "book/teaching.md").read_text(), []
-    counts = {notebook.title: len(notebook.exercises) for notebook in NOTEBOOKS}
+    counts = {notebook.name[:2]: len(notebook.exercises) for notebook in NOTEBOOKS}
+    lessons = re.findall(r"<!-- lesson (\d\d).*?--> \|(.*)\|", page)
+    assert {number for number, _ in lessons} == counts.keys()
+    for number, exercises in lessons:
+        assert all(int(each) <= counts[number] for each in re.findall(r"\d+", exercises))
     now = 0
     for row in re.findall(r"^\| \d+:\d\d .*", page, re.M):
-        start, length, what, exercises = (cell.strip() for cell in row.split("|")[1:-1])
+        start, length = (cell.strip() for cell in row.split("|")[1:3])
         assert start == f"{now // 60}:{now % 60:02}", row
-        if (title := re.match(r"\[(.+?)\]", what)) and exercises:
-            assert int(exercises[-1]) <= counts[title[1]]
         ends += [now] * (not length)
         now = now + int(length) if length else 0
-    assert ends == [90, 210, 450]
+    assert ends == [90, 210, 210, 450]
     assert f"stepwatch-{stepwatch.__version__}-py3" in page

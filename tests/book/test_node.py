@@ -23,7 +23,6 @@ from book._tools.records import put_entry, read_records, record_of
 from book._tools.runs import runs_of
 from book._tools.stored import Notebook
 from book._tools.take_in import LOGS, take_in
-from stepwatch.teaching.simulated import SimulatedDevice
 from tests.book.runtimes import bare_python
 from tests.book.tiny import (
     CLAIM,
@@ -35,6 +34,7 @@ from tests.book.tiny import (
     run_tool,
     write_chapter,
 )
+from tests.simulated import SimulatedDevice
 
 pytestmark = pytest.mark.integration
 

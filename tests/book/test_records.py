@@ -67,6 +67,10 @@ def test_a_duplicate_id_is_not_recorded():
         record(claim_output("a"), claim_output("a"))
 
 
+def cells_of(table):
+    return [re.sub("<.*?>", "", cell) for cell in re.findall(r"<td.*?>(.*?)</td>", table)]
+
+
 def book_of(root, chapter, *runs):
     for each in runs:
         kept(root, chapter, each)
@@ -78,21 +82,38 @@ def test_the_evidence_page_shows_gaps_disagreement_and_earlier_code(tmp_path):
     failed = claim_output("a", "does not hold here")
     gpu = made_up_run(failed, code="x = 0", hardware="<GPU>", gpu=True)
     book = book_of(tmp_path, chapter, gpu, chapter)
-    header, first, second = evidence.evidence_page(book).split("</table>")[0].split("<tr>")[1:]
-    assert "&lt;GPU&gt;" in header
-    _, on_gpu, on_cpu = first.split("<td")[1:]
-    assert ("does not hold here" in on_gpu, "earlier code" in on_gpu) == (True, True)
-    assert ("holds" in on_cpu, "earlier code" in on_cpu) == (True, False)
-    assert "not yet measured" in second.split("<td")[2]
+    disagreeing, listed = evidence.evidence_page(book).split("## ")[1:3]
+    first, second = (each.split("<li>")[1:] for each in listed.split('class="sw-results"')[1:])
+    on_gpu, on_cpu = first
+    assert (on_gpu.startswith("&lt;GPU&gt; †"), "does not hold here" in on_gpu) == (True, True)
+    assert (on_cpu.startswith("CPU: Test CPU <"), "holds" in on_cpu) == (True, True)
+    assert [line.partition(" <")[0] for line in second] == ["CPU: Test CPU"]
+    assert re.findall(r'html#(\w+)"', disagreeing) == ["a"]
+    assert cells_of(evidence.summary(book)) == [
+        "1. Tiny",
+        "2",
+        "1 did not hold (1 †)",
+        "2 held",
+        "0",
+    ]
 
     table, remark = evidence.coverage(book).split("\n\n")
-    cells = ["&lt;GPU&gt;", "1†", "2", "Test CPU, no GPU", "1", "2"]
-    assert re.findall(r">([^<]+)</td>", table) == cells
-    assert remark.startswith("A † marks")
+    assert cells_of(table) == ["&lt;GPU&gt;", "", "1", "CPU: Test CPU", "1", ""]
+    assert remark == "A GPU has run **only earlier code** of these: 1."
 
 
-def test_the_lack_of_a_gpu_is_shown(tmp_path):
-    chapter = made_up_run(claim_output())
+def test_the_lack_of_a_gpu_is_shown_and_a_stand_in_is_not_counted(tmp_path):
+    model = {"name": "a model", "verdict": "holds", "evidence": "3×", "figures": {}}
+    chapter = made_up_run(claim_output("a", "needs", model, hardware="a CUDA GPU"))
     book = book_of(tmp_path, chapter, chapter)
-    assert "not yet measured" in evidence.evidence_page(book)
-    assert "No GPU has been recorded** for *Tiny*" in evidence.coverage(book)
+    page = evidence.evidence_page(book)
+    assert "Not yet measured. It needs a CUDA GPU." in page
+    assert ("On a model, not a GPU: holds" in page, "sw-badge" in page) == (True, False)
+    assert cells_of(evidence.summary(book)) == ["1. Tiny", "1", "none", "none", "1"]
+    assert "**No GPU has run** these chapters: 1." in evidence.coverage(book)
+
+
+def test_chapters_in_a_row_are_a_range(tmp_path):
+    runs = [made_up_run(claim_output(), name=f"0{number}_tiny") for number in (1, 2, 3, 5, 6, 8)]
+    book = [book_of(tmp_path, run, run)[0] for run in runs]
+    assert cells_of(evidence.coverage(book))[1] == "1 to 3, 5, 6, 8"

@@ -1,6 +1,7 @@
 """Keeping each machine's run, and what a chapter shows for each."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 from nbformat.v4 import new_code_cell, new_output
@@ -95,6 +96,20 @@ def test_whose_outputs_a_chapter_holds(tmp_path, code_now, first, second, holds)
     assert (now.title, now.is_current) == ("Edited meanwhile", True)
 
 
+@pytest.mark.parametrize(
+    ("verdict", "shown"), [("needs", "Test CPU"), ("inconclusive", "Later CPU")]
+)
+def test_a_later_run_gives_way_only_if_it_could_test_fewer_claims(tmp_path, verdict, shown):
+    (chapter := run()).write(path := tmp_path / "01_tiny.ipynb")
+    for each in (run(), run(verdict=verdict, hardware="Later CPU", **LATER)):
+        kept(tmp_path, chapter, each)
+    assert refresh_chapter(tmp_path, path) == shown
+    runs = runs_of(tmp_path, chapter)
+    lacking = replace(runs[0], slug="test-gpu", gpu=True, outputs={})
+    [borrowed] = view_of(chapter, [lacking, *runs], lacking).values()
+    assert borrowed.run.hardware == shown
+
+
 @pytest.mark.parametrize("reason", ["old wording", "a reader's", "another is named"])
 def test_a_gpus_run_that_a_chapter_does_not_hold(tmp_path, reason):
     code = 'claims.timed("a", "{}")'.format
@@ -185,7 +200,7 @@ def test_a_cell_that_moves_to_another_chapter_keeps_its_gpu_output_and_verdict(t
     assert (view["moved"].outputs[0].text, view["moved"].borrowed) == ("from the GPU", False)
     assert (view["first"].borrowed, runs[0].of_chapter) == (True, 1)
     book = [(each, verdicts_of(tmp_path, each)) for each in (old, chapter)]
-    assert "not yet measured" not in evidence_page(book).split("## Tiny")[2]
+    assert f"<li>{GPU['hardware']} " in evidence_page(book).split("## Tiny")[2]
 
     kept(tmp_path, chapter, with_cell(run(name="02_new", **GPU, **LATER), "moved", "again"))
     [own, _] = runs_of(tmp_path, chapter)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from book._tools.stored import is_contradicted
 from stepwatch.measuring.statistics import Estimate
 from stepwatch.teaching import claims
 
@@ -28,7 +29,7 @@ def test_a_claim_is_one_line_of_plain_text(capsys):
 def test_a_false_exact_claim_shows_and_raises(shown):
     with pytest.raises(AssertionError, match="Found 5, expected 4"):
         claims.exact("a.sum", "Text.", found=5, expected=4, evidence="All is well")
-    assert shown[0].contradicted
+    assert is_contradicted(shown[0])
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_a_models_number_is_never_the_gpus(shown, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     claims.timed("a", "Text.", Estimate(3, (2.9, 3.1)), **arguments)
     modelled, real = shown
-    assert (modelled.verdict, modelled.figures, modelled.contradicted) == ("needs", {}, True)
+    assert (modelled.verdict, modelled.figures, is_contradicted(modelled)) == ("needs", {}, True)
     assert "the stream model, not a GPU" in repr(modelled)
     assert (real.verdict, real.figures["value"], real.stand_in) == ("holds", 3, None)
 

@@ -93,6 +93,7 @@ def test_gathering_adds_packed_tasks_and_hides_no_failure(tmp_path):
     assert jobs["status"].tolist() == ["ok", "failed", "unfinished", "ok", "unreadable"]
     assert jobs["samples_per_second"].fillna(0).tolist() == [20, 0, 0, 10, 0]
     assert "Upgrade stepwatch" in repr(found)
+    assert "workers=2 tasks=2: 20.0 samples/s" in repr(found)
     first, _ = found.plot().axes
     assert first.get_yticklabels()[0].get_text() == "workers=2 tasks=2"
     assert [each.get_text() for each in first.texts][:2] == ["20.0 (50% waiting)", "failed"]

@@ -11,6 +11,7 @@ import re
 import pytest
 import torch
 
+from book._tools.cells import load_cells
 from book._tools.checkout import ROOT, find_chapters
 from book._tools.stored import Notebook
 from stepwatch.teaching import traces
@@ -30,7 +31,9 @@ MISTAKES = {
     "mean-loss": [
         (".detach()", ".item() * torch.ones(())", "between two steps"),
         (".detach()", ".__array__()", "between two steps"),
+        (".detach()", '.to("cpu")', "between two steps"),
         ("  # keeps no graph alive", "; torch.cuda.synchronize()", "do not synchronize"),
+        ("  # keeps no graph alive", "; torch.cuda.current_stream().synchronize()", "do not"),
         ("total.item()", "total", "Python float"),
         (" / len(batches)", "", "is not"),
     ],
@@ -46,6 +49,7 @@ MISTAKES = {
             "slow step",
         ),
         ("sum(sizes)", "sizes[0] * len(sizes)", "last batch is short"),
+        ("sum(sizes) / sum(seconds)", "sum(seconds) / sum(sizes)", "examples by all the seconds"),
     ],
     "schedule": [
         ("random.sample(names, len(names))", "names", "same order"),
@@ -70,6 +74,7 @@ MISTAKES = {
     ],
     "anomaly-off": [
         ("    try:\n        yield\n    finally:\n    ", "    yield\n", "try and finally"),
+        ("    finally:", "    except Exception:\n        pass\n    finally:", "Do not catch"),
         ("(*earlier)", "(True, True)", "not what it was"),
         ("(*earlier)", "(earlier[0], True)", "check_nan"),
     ],
@@ -121,6 +126,7 @@ MISTAKES = {
         ("/ (forward + backward)", "/ backward", "forward pass included"),
         ("backward - picking", "backward", "Picking is paid"),
         ("max(0, ", "(", "Picking alone"),
+        ("return ", "return 100 * ", "percentage"),
     ],
     "weighted-draw": [
         (", replacement=True", "", "with replacement"),
@@ -152,8 +158,25 @@ MISTAKES = {
         ("workers == 0", "False", "divide by zero"),
     ],
     "shard": [
-        ("files[info.id :: info.num_workers]", "files", "same file"),
+        ("mine[info.id :: info.num_workers]", "mine", "same file"),
+        ("files[rank::ranks]", "files", "Split by rank"),
         ("info.id :: info.num_workers", "3 * info.id : 3 * info.id + 3", "remainder"),
+        ("rank::ranks", "len(files) // ranks * rank : len(files) // ranks * (rank + 1)", "Nobody"),
+        ("info.id", "info.worker_id", "id and num_workers"),
+        ("mine if info is None else ", "", "info is None"),
+        ("files[rank::ranks]", "files if rank else []", "far more"),
+    ],
+    "slow-script": [
+        ("        held_out = ", "            held_out = ", "Is every result used"),
+        ("data[rows]\n", "torch.stack([data[row] for row in rows])\n", "Python loop over"),
+        ("inputs - mean", "inputs - data[:4096].mean(0)", "same in each step"),
+        (  # Only the mean and the deviation are fixed.
+            ("data[rows]\n", "        held_out = "),
+            ("torch.stack([data[row] for row in rows])\n", "            held_out = "),
+            "Is every result used",
+        ),
+        ("split(128)", "split(256)", "weights are not"),
+        ("data[4096:]), labels[4096:]", "data[6000:]), labels[6000:]", "held-out losses"),
     ],
     "worth-waiting": [(" / 3600", "", "in seconds"), (" - samples / fast", "", "Subtract")],
     "largest-batch": [
@@ -162,7 +185,9 @@ MISTAKES = {
     ],
     "scaling-efficiency": [
         ("sum(samples) / max(seconds)", "sum(n / t for n, t in zip(samples, seconds))", "slowest"),
-        ("len(samples) * alone", "alone", "100% efficient"),
+        ("len(samples) * alone", "alone", "lose nothing"),
+        ("return ", "return 100 * ", "percentage"),
+        ("len(samples)", "2", "any number of ranks"),
     ],
     "quiet-accumulation": [
         (
@@ -204,6 +229,7 @@ MISTAKES = {
         ("a[0] == b[0] and ", "", "different machines"),
         ("a[1] < b[2] and b[1] < a[2]", "a[1] <= b[2] and b[1] <= a[2]", "as another ends"),
         ("> 1 for", "- 1 for", "each job once"),
+        ("> 1 for", "> 0 for", "disturb itself"),
     ],
     "fixed-bytes": [
         ("4 * parameters", "16 * parameters", "frozen"),
@@ -227,11 +253,15 @@ MISTAKES = {
         ("6 *", "2 *", "6 FLOPs"),
         ("gpus * ", "", "share the work"),
         (" * mfu", "", "of the peak"),
+        ("parameters * ", "", "Every parameter"),
     ],
     "corrected-mfu": [
         (" * 6 / 8", "", "6 of the 8"),
         ("wrong_peak / right_peak", "right_peak / wrong_peak", "higher peak"),
         ("(1 - padding)", "1", "not padding"),
+        ("(1 - padding)", "padding", "Nothing is padding"),
+        ("reported * ", "", "reported MFU"),
+        ("reported * ", "100 * reported * ", "percentage"),
     ],
     "compile-break-even": [
         ("compiles * ", "", "Every recompile"),
@@ -252,6 +282,7 @@ MISTAKES = {
         ("16 *", "4 *", "16 bytes"),
         (" / (capacity - activations)", " / capacity", "activations"),
         ("math.ceil", "int", "Round up"),
+        ("math.ceil", "1 + int", "exact fit"),
     ],
     "token-batches": [
         ("key=lambda i: lengths[i]", "key=lambda i: i", "over the budget"),
@@ -264,13 +295,40 @@ MISTAKES = {
         ("best, gains[best]", "best", "a name and a number"),
     ],
 }
+# Changes to a solution that leave it right.
+OTHER_ANSWERS = [
+    ("mean-loss", ".detach()", ".to(torch.float64)"),
+    ("anomaly-off", "(False, True)", "(enabled=False, check_nan=True)"),
+    ("entropy", "torch.where(p > 0, p, 1)", "p + 1e-8"),
+    (
+        "mining-gain",
+        "scores.square().mean() / scores.mean().square()",
+        "(scores**2 * len(scores)).sum() / (scores**2 / (scores / scores.sum())).sum()",
+    ),
+    (
+        "overall-gain",
+        "1 / (1 - share + share / speedup)",
+        "speedup / (speedup * (1 - share) + share)",
+    ),
+    (
+        "roofline",
+        "before / after",
+        "min(peak16, bandwidth * 2 * flops / size) / min(peak32, bandwidth * flops / size)",
+    ),
+    ("quiet-accumulation", "model(part)", "(model(part) / len(parts))"),
+    ("quiet-accumulation", "model(part).", "loss = model(part); loss /= len(parts); loss."),
+]
 
 
 def exercises():
     """Each exercise's name, its untouched cell, and the solution folded under it."""
     found = {}
     for path in find_chapters(ROOT):
-        for cell, help in Notebook.read(path).exercises:
+        notebook = Notebook.read(path)
+        # The judges add themselves to CHECKS, and chapter 8's replay an answer on its tape.
+        ids = [id for id in ("replay-tape", "exercise-judges") if id in notebook.code]
+        load_cells(notebook.name, *ids)
+        for cell, help in notebook.exercises:
             solution = re.search(r"Hint.*?Solution.*?```python\n(.*?)```", help.source, re.S)
             found[re.search(r'check\("(.+?)"', cell.source)[1]] = cell.source, solution[1]
     return found
@@ -287,6 +345,15 @@ def feedback_on(name, source):
     names["UNKNOWN_TRACE"] = traces.UNKNOWN
     exec(source, names := names | {"check": check})
     return eval(EXERCISES[name][0].splitlines()[-1], names)
+
+
+def feedback_on_changed(name, old, new):
+    """On the solution with one piece of text replaced, or a tuple of them."""
+    source = EXERCISES[name][1]
+    for before, after in [(old, new)] if isinstance(old, str) else zip(old, new, strict=True):
+        assert before in source
+        source = source.replace(before, after)
+    return feedback_on(name, source)
 
 
 def test_every_exercise_has_a_check_and_wrong_answers():
@@ -306,11 +373,21 @@ def test_the_solution_passes_and_an_untouched_cell_does_not_raise(name):
 )
 @pytest.mark.filterwarnings("ignore:Profiler won't be using warmup")
 def test_a_mistake_earns_its_hint(name, old, new, hint):
-    feedback = feedback_on(name, EXERCISES[name][1].replace(old, new))
+    feedback = feedback_on_changed(name, old, new)
     assert "Checking your answer raised" not in feedback.message, "an exception is no hint"
     assert feedback.status == "not yet"
     assert hint in feedback.message
     assert not torch.is_anomaly_enabled()
+
+
+@pytest.mark.parametrize(("name", "old", "new"), OTHER_ANSWERS)
+def test_another_right_answer_passes(name, old, new):
+    assert feedback_on_changed(name, old, new).status == "right"
+
+
+def test_the_result_of_a_shuffle_is_pointed_out():
+    feedback = check("schedule", lambda names, rounds: [random.shuffle(names)] * rounds)
+    assert "a call that returns None" in feedback.message
 
 
 def test_an_answer_that_raises_is_reported():

@@ -1,16 +1,18 @@
 import psutil
 import pytest
 
+from book._tools.cells import load_cells
 from stepwatch.measuring.machine import usable_cores
-from stepwatch.teaching.neighbour import noisy_neighbour
+
+noisy_neighbour = load_cells("02", "noisy-neighbour").noisy_neighbour
 
 
 def test_no_process_outlives_an_interrupted_block():
-    alive = []
+    alive, before = [], set(psutil.Process().children())
 
     def interrupted():
-        with noisy_neighbour() as ids:
-            alive.extend(filter(psutil.pid_exists, ids))
+        with noisy_neighbour(0.1):
+            alive.extend(each.pid for each in set(psutil.Process().children()) - before)
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from book._tools.cells import load_cells
 from mining import time_to
-from stepwatch.teaching import fields, race
 
+race = load_cells("07", "photograph", "race-rules")
 SETTING = {"size": 64, "lr": 0.01}
 
 
@@ -22,8 +23,8 @@ def plain(task, model, size):
 
 @pytest.fixture
 def photo(device):
-    ramp = fields.grid(60, 90).view(60, 90, 2).to(device)
-    return fields.Photograph.of(torch.cat([ramp, ramp[..., :1]], dim=2).abs())
+    ramp = race.grid(60, 90).view(60, 90, 2).to(device)
+    return race.Photograph.of(torch.cat([ramp, ramp[..., :1]], dim=2).abs())
 
 
 @pytest.fixture

@@ -123,9 +123,10 @@ def test_the_book_extra_holds_what_the_chapters_use():
     optional = project["optional-dependencies"]
     core = [it.split(">=")[0] for it in project["dependencies"]]
     assert packages.requirement("matplotlib") == "matplotlib>=3.9"  # The extra's is the higher.
-    used = {module for needs in CHAPTERS.values() for module in needs.modules + needs.on_gpu}
+    used = {module for needs in CHAPTERS.values() for module in (*needs.modules, *needs.on_gpu)}
     for_the_book = {*core, *(it.split(">=")[0] for it in optional["book"])}
-    assert for_the_book == set(map(packages.install_name, used))
+    # Only a report's page needs Jinja, and torch brings it.
+    assert for_the_book == {"jinja2", *map(packages.install_name, used)}
 
 
 def test_the_contents_match_the_notebooks():

@@ -2,18 +2,26 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import stepwatch as sw
-from stepwatch.teaching.stream import StreamModel
-from stepwatch.teaching.timeline import Timeline
+from book._tools.cells import load_cells
+
+
+@pytest.fixture(scope="module")
+def cells():
+    cells = load_cells("01", "stream-model", "timeline")
+    yield cells
+    if cells.torch is not torch:
+        cells.torch.cuda.close()
 
 
 @pytest.fixture
-def model():
-    model = StreamModel(queue_length=4)
+def model(cells):
+    model = cells.StreamModel(queue_length=4)
     yield model
     model.close()
 
@@ -26,6 +34,21 @@ def gate(model):
     entered.wait()
     yield gate
     gate.set()
+
+
+def test_the_model_stands_in_only_where_there_is_no_gpu(cells):
+    assert (cells.torch is torch) == torch.cuda.is_available()
+
+
+def test_only_tensors_made_for_cuda_are_queued_and_the_real_module_is_untouched(cells, model):
+    before = dict(vars(torch.cuda)), torch.ones
+    pretend = cells.torch_on(model)
+    queued = pretend.ones(2, 2, device="cuda") / 2
+    assert isinstance(queued, cells.QueuedTensor)
+    assert (queued @ queued).sum().item() == 2
+    assert type(pretend.ones(1)) is type(pretend.ones(1, device="cpu")) is torch.Tensor
+    assert pretend.nn is torch.nn
+    assert (dict(vars(torch.cuda)), torch.ones) == before
 
 
 def test_a_launch_returns_before_its_work_is_done(model, gate):
@@ -78,9 +101,9 @@ def test_a_kernels_error_surfaces_at_the_next_wait_and_only_once(model):
     assert model.put(torch.ones(2)).sum().item() == 2
 
 
-def test_launch_blocking_raises_at_the_line_itself(monkeypatch):
+def test_launch_blocking_raises_at_the_line_itself(cells, monkeypatch):
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
-    model = StreamModel()
+    model = cells.StreamModel()
     with pytest.raises(ZeroDivisionError):
         model.launch(lambda: 1 / 0)
     model.close()
@@ -107,11 +130,12 @@ def test_compare_ranks_by_run_time_and_not_by_launches(model, fake):
     ].speedup == pytest.approx(4)
 
 
-def test_a_timeline_charges_work_to_the_device_and_waiting_to_the_read(model, fake, monkeypatch):
-    for module in ("stream", "timeline"):
-        monkeypatch.setattr(f"stepwatch.teaching.{module}.perf_counter", fake.clock)
+def test_a_timeline_charges_work_to_the_device_and_waiting_to_the_read(
+    cells, model, fake, monkeypatch
+):
+    monkeypatch.setattr(cells, "time", SimpleNamespace(perf_counter=fake.clock))
     reading = threading.Event()
-    timeline = Timeline(model)
+    timeline = cells.Timeline(model)
     with timeline.launching("body"):
         model.launch(lambda: (reading.wait(), fake.spend(0.09)))
     with timeline.launching("head"):
@@ -131,23 +155,22 @@ def test_a_timeline_charges_work_to_the_device_and_waiting_to_the_read(model, fa
     )
 
 
-def test_a_slow_first_event_does_not_shift_the_devices_row(model, fake, monkeypatch):
-    for module in ("stream", "timeline"):
-        monkeypatch.setattr(f"stepwatch.teaching.{module}.perf_counter", fake.clock)
+def test_a_slow_first_event_does_not_shift_the_devices_row(cells, model, fake, monkeypatch):
+    monkeypatch.setattr(cells, "time", SimpleNamespace(perf_counter=fake.clock))
     delays, wait = iter([0.3]), type(model.Event()).synchronize
     monkeypatch.setattr(
         type(model.Event()), "synchronize", lambda event: (wait(event), fake.spend(next(delays, 0)))
     )
-    timeline = Timeline(model)
+    timeline = cells.Timeline(model)
     with timeline.launching("nothing"):
         pass
     assert [span.start for span in timeline.spans()] == [0, 0]
 
 
 @pytest.mark.cuda
-def test_a_timeline_of_real_kernels_is_in_order():
+def test_a_timeline_of_real_kernels_is_in_order(cells):
     matrix = torch.randn(1024, 1024, device="cuda")
-    timeline = Timeline(torch.cuda)
+    timeline = cells.Timeline(torch.cuda)
     for name in "ab":
         with timeline.launching(name):
             matrix @ matrix

@@ -6,12 +6,14 @@ import sys
 import pytest
 import torch
 
-from stepwatch.teaching.tape import Tape, recording
+from book._tools.cells import load_cells
+
+cells = load_cells("08", "replay-tape")
 
 
 def capture(step, device):
-    graph = torch.cuda.CUDAGraph() if device.type == "cuda" else Tape()
-    with torch.cuda.graph(graph) if device.type == "cuda" else recording(graph):
+    graph = torch.cuda.CUDAGraph() if device.type == "cuda" else cells.Tape()
+    with torch.cuda.graph(graph) if device.type == "cuda" else cells.recording(graph):
         outputs = step()
     return graph, outputs
 
@@ -63,3 +65,19 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert run.returncode
     assert "when stream is capturing" in run.stderr
+
+
+def test_pytorchs_recipe_for_a_graph_runs_on_the_tape(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    cuda, count = load_cells("08", "replay-tape").torch.cuda, torch.zeros(())
+    cuda.Stream().wait_stream(cuda.current_stream())
+    with cuda.graph(graph := cuda.CUDAGraph()):
+        count += 1
+    for _ in range(3):
+        graph.replay()
+    assert count == 3
+
+
+@pytest.mark.cuda
+def test_with_a_gpu_nothing_stands_in():
+    assert cells.torch is torch
