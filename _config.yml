@@ -3,7 +3,7 @@ author: the Measure Twice authors
 copyright: "2026"
 only_build_toc_files: true
 # only_build_toc_files does not look inside hidden folders, so .venv has to be left out by name.
-exclude_patterns: [".*", "_build", "**.ipynb_checkpoints", "book/runs", "tests"]
+exclude_patterns: [".*", "_build", "**.ipynb_checkpoints", "book/runs", "book/slides", "tests"]
 execute:
   execute_notebooks: "off" # The site shows the runs in book/runs; `make record` makes them.
 parse:
@@ -20,7 +20,7 @@ sphinx:
     html_use_index: false
     html_static_path: [book/_static]
     html_css_files: [book.css]
-    html_js_files: [switch.js, download.js]
+    html_js_files: [switch.js, download.js, reading.js]
     mathjax_path: mathjax/tex-svg.js # A local copy, so that the site works offline.
     myst_heading_anchors: 3
     autodoc_typehints: none

@@ -9,18 +9,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 NOTEBOOKS = Path("notebooks")
+DECKS = Path("book/slides")
 RECORDS = Path("book/records")
 RUNS = Path("book/runs")
 WHEELS = Path(".whl")
 # In the built site:
-DOWNLOADS, FIGURES, SLIDES = "downloads", "figures", "slides"
+DOWNLOADS, FIGURES, LEARNER, SLIDES = "downloads", "figures", "learner", "slides"
 # It leaves out a scratch notebook, and a copy such as Jupyter's 01_name-Copy1.
 CHAPTER_NAME = re.compile(r"\d\d_[a-z0-9_]+")
 COMMIT_VARIABLE = "STEPWATCH_COMMIT"
 
 
 class BookError(Exception):
-    """A problem that the user can mend. The message says how."""
+    """A problem that the user can fix. The message says how."""
 
 
 def find_chapters(root: Path, names: Sequence[str] = ()) -> list[Path]:

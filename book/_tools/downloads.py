@@ -100,6 +100,8 @@ def relinked(markdown: str, link: Linker) -> str:
 
     def replace(match: re.Match[str]) -> str:
         url = link(posixpath.normpath(f"notebooks/{match[2]}"))
+        if url and url.endswith(".json.gz") and "://" not in url:
+            return f"{match[1]} (it is at `{url}`)"  # JupyterLab would try to open a link as text.
         return f"[{match[1]}]({url})" if url else match[1]
 
     return RELATIVE_LINK.sub(replace, SECTION_LINK.sub(r"\1", markdown))

@@ -1,44 +1,119 @@
 """The records as Markdown: the evidence page, and the table of what has run where."""
 
 import html
-from collections.abc import Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from book._tools.runs import Run
-from book._tools.stored import Notebook
+from book._tools.stored import Notebook, is_contradicted
+from book._tools.views import name_of
 from stepwatch._core.display import badge, html_table
-from stepwatch.teaching.claims import TONES, Claim
+from stepwatch.teaching.claims import FAILS, HOLDS, INCONCLUSIVE, NEEDS, TONES, Claim
 
 Book = Sequence[tuple[Notebook, Sequence[Run]]]
 
-NOT_MEASURED = '<span class="sw-muted">not yet measured</span>'
-EARLIER_CODE = '<br><em class="sw-older">† made by earlier code</em>'
-# A column that shows the gap for as long as no GPU has a record.
-NO_GPU = "A CUDA GPU"
+TALLIED = {HOLDS: "held", INCONCLUSIVE: "inconclusive", FAILS: "did not hold"}
+
+
+class Result(NamedTuple):
+    run: Run
+    claim: Claim
+    is_earlier: bool
+
+
+# Each claim that a chapter makes today, with what each machine found of it.
+Results = list[tuple[Claim, list[Result]]]
+
+
+def summary(book: Book) -> str:
+    rows = [["Chapter", "Claims", "Results on GPUs", "Results on CPUs", "Unmeasured"]]
+    for chapter, _ in book:
+        found = _results_of(chapter, book)
+        every = [result for _, each in found for result in each]
+        tallies = (_tally([it for it in every if it.run.gpu == gpu]) for gpu in (True, False))
+        unmeasured = sum(all(it.claim.verdict == NEEDS for it in each) for _, each in found)
+        title = f"{_number_of(chapter)}. {_text(chapter.title)}"
+        rows.append([title, str(len(found)), *tallies, str(unmeasured)])
+    return f'<div class="sw-evidence sw-summary">{html_table(rows)}</div>'
 
 
 def evidence_page(book: Book) -> str:
-    machines = _machines(book)
-    columns = [*machines, *[NO_GPU] * (not any(run.gpu for run in machines.values()))]
-    parts = []
-    for chapter, _ in book:
-        parts += [f"## {chapter.title}", _claims_table(chapter, book, columns)]
-    return "\n\n".join([*parts, "## The runs", _runs_table(book)])
+    results = [(chapter, _results_of(chapter, book)) for chapter, _ in book]
+    parts = ["## Claims that did not hold", _disagreements(results)]
+    for chapter, found in results:
+        listed = "".join(_listed(chapter, *each) for each in found)
+        parts += [f"## {chapter.title}", _folded(f"Its {len(found)} claims", listed)]
+    return "\n\n".join([*parts, "## The runs", _folded("Dates and versions", _runs_table(book))])
 
 
 def coverage(book: Book) -> str:
     """A table of the hardware that has run each chapter."""
-    rows = [["Hardware", "Has run chapters", "With torch"]]
+    rows = [["Hardware", "Chapters run as they stand", "Run with earlier code"]]
     for machine in _machines(book).values():
-        own = _runs_on(machine.hardware, book)
-        numbers = (f"{int(each.name[:2])}{'' if run.is_current else '†'}" for each, run in own)
-        versions = sorted({run.entry["versions"]["torch"].partition("+")[0] for _, run in own})
-        hardware = machine.hardware + ("" if machine.gpu else ", no GPU")
-        rows.append([*map(_text, (hardware, ", ".join(numbers), ", ".join(versions)))])
-    table = f'<div class="sw-evidence">{html_table(rows)}</div>'
-    remarks = ["A † marks a run from before some of the chapter's code changed."] * ("†" in table)
-    if unrun := [f"*{each.title}*" for each, runs in book if not any(run.gpu for run in runs)]:
-        remarks.append(f"**No GPU has been recorded** for {', '.join(unrun)}.")
-    return f"{table}\n\n{' '.join(remarks)}"
+        numbers: dict[bool, list[int]] = {True: [], False: []}
+        for chapter, run in _runs_on(machine.hardware, book):
+            numbers[run.is_current].append(_number_of(chapter))
+        rows.append([_text(name_of(machine)), *map(_ranges, numbers.values())])
+    gpus = [(each, [run for run in runs if run.gpu]) for each, runs in book]
+    remarks = []
+    if unrun := [_number_of(each) for each, runs in gpus if not runs]:
+        remarks.append(f"**No GPU has run** these chapters: {_ranges(unrun)}.")
+    if old := [each for each, runs in gpus if runs and not any(run.is_current for run in runs)]:
+        numbers_of_old = _ranges(map(_number_of, old))
+        remarks.append(f"A GPU has run **only earlier code** of these: {numbers_of_old}.")
+    return f'<div class="sw-evidence">{html_table(rows)}</div>\n\n{" ".join(remarks)}'
+
+
+def _results_of(chapter: Notebook, book: Book) -> Results:
+    """A machine that lacked the hardware for a claim, and had no stand-in for it, is left out."""
+    # A machine may have checked a claim while it stood in another chapter.
+    homes = [chapter.name, *chapter.moved_cells]
+    runs = [run for home in homes for each, runs in book if each.name == home for run in runs]
+    results = []
+    for asked in chapter.claims:
+        found: dict[str, Result] = {}
+        for run in sorted(runs, key=lambda run: (not run.gpu, run.slug)):
+            claim, is_earlier = run.verdict_on(asked.id)
+            if claim and (claim.verdict != NEEDS or claim.stand_in):
+                found.setdefault(run.hardware, Result(run, claim, is_earlier))
+        results.append((asked, [*found.values()]))
+    return results
+
+
+def _tally(results: list[Result]) -> str:
+    counts = Counter(it.claim.verdict for it in results)
+    said = [f"{counts[verdict]} {word}" for verdict, word in TALLIED.items() if counts[verdict]]
+    earlier = sum(it.is_earlier for it in results if it.claim.verdict in TALLIED)
+    return (", ".join(said) or "none") + f' <span class="sw-muted">({earlier} †)</span>' * bool(
+        earlier
+    )
+
+
+def _disagreements(results: list[tuple[Notebook, Results]]) -> str:
+    listed = [
+        _listed(chapter, asked, found)
+        for chapter, each in results
+        for asked, found in each
+        if any(is_contradicted(result.claim) for result in found)
+    ]
+    return "".join(listed) or "No recorded machine contradicts a claim that the book makes today."
+
+
+def _listed(chapter: Notebook, asked: Claim, found: list[Result]) -> str:
+    link = f'<a href="../notebooks/{chapter.name}.html#{asked.id}">{_text(asked.text)}</a>'
+    lines = [_line(result) for result in found]
+    if all(result.claim.verdict == NEEDS for result in found):
+        lines.insert(0, f"Not yet measured. It needs {_text(asked.hardware)}.")
+    items = "".join(f"<li>{line}</li>" for line in lines)
+    return f'<div class="sw-results">{link}<ul>{items}</ul></div>'
+
+
+def _line(result: Result) -> str:
+    claim, machine = result.claim, _text(name_of(result.run)) + " †" * result.is_earlier
+    label = "" if claim.stand_in else badge(" ".join(claim.label.split()), TONES[claim.verdict])
+    return f'{machine} {label} <span class="sw-muted">{_text(claim.findings)}</span>'
 
 
 def _machines(book: Book) -> dict[str, Run]:
@@ -51,30 +126,6 @@ def _runs_on(hardware: str, book: Book) -> list[tuple[Notebook, Run]]:
     return [(chapter, run) for chapter, runs in book for run in runs if run.hardware == hardware]
 
 
-def _claims_table(chapter: Notebook, book: Book, columns: list[str]) -> str:
-    # A machine may have checked a claim while it stood in another chapter.
-    homes = [chapter.name, *chapter.moved_cells]
-    runs = [run for home in homes for each, runs in book if each.name == home for run in runs]
-    by_name = {name: [run for run in runs if run.hardware == name] for name in columns}
-    rows = [["Claim", *map(_text, columns)]]
-    for claim in chapter.claims:
-        link = f'<a href="../notebooks/{chapter.name}.html#{claim.id}">{_text(claim.text)}</a>'
-        about = f' <span class="sw-muted">{claim.kind}, on {_text(claim.hardware)}</span>'
-        rows.append([link + about, *(_cell(claim, by_name[name]) for name in columns)])
-    style = f'style="--columns:{len(columns)}"'
-    return f'<div class="sw-evidence sw-claims" {style}>{html_table(rows)}</div>'
-
-
-def _cell(asked: Claim, runs: Sequence[Run]) -> str:
-    verdicts = (run.verdict_on(asked.id) for run in runs)
-    claim, is_earlier = next((found for found in verdicts if found[0]), (None, False))
-    if claim is None:
-        return NOT_MEASURED
-    label = badge(" ".join(claim.label.split()), TONES[claim.verdict])
-    findings = f'<br><span class="sw-muted">{_text(claim.findings)}</span>' * bool(claim.findings)
-    return label + findings + EARLIER_CODE * is_earlier
-
-
 def _runs_table(book: Book) -> str:
     rows = [["Hardware", "Chapter", "Date and commit", "Versions"]]
     for hardware in _machines(book):
@@ -85,10 +136,27 @@ def _runs_table(book: Book) -> str:
             versions = ", ".join(f"{library} {v}" for library, v in entry["versions"].items())
             url = f"../notebooks/{chapter.name}.html?machine={run.slug}"
             link = f'<a href="{url}">{_text(chapter.title)}</a>'
-            rows.append([_text(run.hardware + host), link, _text(when), _text(versions)])
+            rows.append([_text(name_of(run) + host), link, _text(when), _text(versions)])
     return f'<div class="sw-evidence">{html_table(rows)}</div>'
 
 
+def _number_of(chapter: Notebook) -> int:
+    return int(chapter.name[:2])
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """Such as "1 to 4, 7, 8"."""
+    said = []
+    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [str(number) for _, number in pairs]
+        said += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
+    return ", ".join(said)
+
+
+def _folded(label: str, content: str) -> str:
+    return f"<details><summary>{label}</summary>{content}</details>"
+
+
 def _text(text: str) -> str:
-    """On one line, since after a blank one Markdown would stop treating the table as HTML."""
+    """On one line, since after a blank one Markdown would stop treating the page as HTML."""
     return html.escape(" ".join(text.split()))

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 import sys
 import time
 import zipfile
@@ -10,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from book._tools import downloads
 from book._tools.checkout import ROOT, SLIDES, BookError, find_chapters, write_atomically
+from book._tools.search import article_of
 from book._tools.stored import Notebook
 from stepwatch.teaching import traces
 
@@ -23,6 +25,7 @@ learner/     the notebooks to hand out: no outputs and no solutions
 solved/      the same, with the book's outputs and every exercise answered
 slides/      a deck for each chapter; open one in a browser, and press S for the notes
 traces/      the two GPU traces that chapter 4 reads, with their licences
+pages/       the pages that the notebooks link to, in a form that JupyterLab can show
 site/        the book
 
 Each notebook carries the book's package, and can be moved, or uploaded to Colab, alone.
@@ -37,10 +40,24 @@ On the day:
 
     python -m jupyterlab
 
-MIT licence. MathJax and reveal.js have their own licences beside them, in slides/assets/.
+MIT licence. MathJax and reveal.js have their own licences beside them, in slides/assets/,
+and MiniSearch has its own in site/_static/minisearch/.
 """
 INDEX = """<!doctype html><meta charset="utf-8"><title>Measure Twice</title>
 <meta http-equiv="refresh" content="0; url=site/book/index.html">
+"""
+PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>
+<style>
+body {{ background: white; color: #1f2328; font: 16px/1.5 system-ui, sans-serif; }}
+body {{ margin: 0 auto; max-width: 50rem; padding: 1rem; }}
+h1, h2, h3, dt {{ color: #00629b; }}
+pre {{ background: #f6f8fa; border-radius: 6px; overflow-x: auto; padding: 0.6rem; }}
+table {{ border-collapse: collapse; }}
+td, th {{ border-bottom: 1px solid #d0d7de; padding: 0.2rem 0.6rem; text-align: left; }}
+:is(td, th, li) p {{ margin: 0; }}
+</style>
+<p><i>For this page with its links, open the kit's site/book/{name}.html in a browser.</i></p>
+{article}
 """
 
 
@@ -63,10 +80,14 @@ def _files(root: Path, site: Path) -> Iterator[tuple[str, bytes]]:
     yield "LICENSE", (root / "LICENSE").read_bytes()
     yield "index.html", INDEX.encode()
     yield f"learner/{downloads.CHECK}", downloads.check_notebook(wheel).content
+    linked = set()
     for path in find_chapters(root):
         chapter = Notebook.read(path)
+        linked |= set(re.findall(r"\(\.\./book/([\w-]+)\.md", chapter.prose))
         yield f"learner/{path.name}", downloads.for_learners(chapter, wheel, _in_the_kit).content
         yield f"solved/{path.name}", downloads.solved(chapter, wheel, _in_the_kit).content
+    for page in sorted(linked):
+        yield f"pages/{page}.html", _page_alone(site, page)
     for path in (traces.BERT, traces.UNKNOWN, traces.BERT.with_name("NOTICE.txt")):
         yield f"traces/{path.name}", path.read_bytes()
     for folder, prefix in ((site, "site"), (site / SLIDES, "slides")):
@@ -80,7 +101,19 @@ def _in_the_kit(path: str) -> str:
         return PurePosixPath(path).name
     if path.endswith(".json.gz"):
         return f"../traces/{PurePosixPath(path).name}"
-    return f"../site/{path.replace('.md', '.html')}"
+    return f"../pages/{PurePosixPath(path).name.replace('.md', '.html')}"
+
+
+def _page_alone(site: Path, name: str) -> bytes:
+    """JupyterLab shows an HTML file without the styles, scripts and pages that it refers to."""
+    article = article_of(site, f"book/{name}")
+    for mark in article.select(".headerlink"):
+        mark.extract()
+    for link in article.select("a:not([href^='https:'])"):
+        link.unwrap()
+    return PAGE.format(
+        title=article.select("h1")[0].get_text(), name=name, article=article
+    ).encode()
 
 
 def main() -> None:

@@ -21,8 +21,10 @@ CLEANER = nh3.Cleaner(
     attributes={"*": {"class", "style", "colspan", "rowspan"}},
     filter_style_properties=STYLES,
 )
-# Text with longer lines, such as the profiler's table, is set smaller.
-WIDE = 100
+# Text with longer lines than the first is set smaller, and with longer than the second smallest.
+FULL, WIDE = 80, 100
+# The tag of a cell whose figure must keep its colours in dark mode.
+PHOTOGRAPH = "photograph"
 NO_ALT_TEXT = "A figure that this cell drew in an earlier version of the chapter."
 
 
@@ -41,9 +43,11 @@ def html_of(shown: Shown, cell: Any, url_of: Callable[[bytes], str]) -> Iterator
         if "image/png" in data:
             alt = cell.metadata.get("mystnb", {}).get("image", {}).get("alt", NO_ALT_TEXT)
             url = url_of(base64.b64decode(data["image/png"]))
-            yield "figure", f'<img alt="{escape(alt)}" src="{url}">'
+            kind = "sw-photograph" if PHOTOGRAPH in cell.metadata.get("tags", []) else "sw-plot"
+            yield "figure", f'<img class="{kind} dark-light" alt="{escape(alt)}" src="{url}">'
         elif "text/html" in data:
             yield "html", CLEANER.clean(data["text/html"])
         elif text := output.get("text", data.get("text/plain", "")).rstrip():
-            is_wide = max(map(len, text.splitlines())) > WIDE
-            yield "text", f"<pre{' class=sw-wide' * is_wide}>{escape(text)}</pre>"
+            columns = max(map(len, text.splitlines()))
+            size = " class=sw-wide" if columns > WIDE else " class=sw-full" * (columns > FULL)
+            yield "text", f"<pre{size}>{escape(text)}</pre>"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from book._tools.checkout import BookError
-from book._tools.runs import Run
+from book._tools.runs import Run, count_tested
 from book._tools.stored import PAGE, Notebook
 from stepwatch.teaching.claims import Claim
 
@@ -22,6 +22,12 @@ class Shown:
     earlier_code: str | None
     borrowed: bool
     above: "Shown | None" = None
+
+    @property
+    def source(self) -> str:
+        """Which machine and which code made them."""
+        earlier = "" if self.earlier_code is None else ", with an earlier version of the chapter"
+        return name_of(self.run) + earlier
 
 
 def opening_run(chapter: Notebook, runs: Sequence[Run]) -> Run:
@@ -53,7 +59,8 @@ def view_of(chapter: Notebook, runs: Sequence[Run], chosen: Run) -> dict[str, Sh
 def _best_first(id: str, runs: Sequence[Run], chosen: Run, opening: Run) -> list[Shown]:
     def preference(run: Run) -> tuple[object, ...]:
         is_whole, is_current, is_ours = bool(run.origin), id not in run.earlier, not run.by_reader
-        return run is chosen, is_whole, is_current, is_ours, run is opening, run.gpu, run.date
+        merit = run.gpu, count_tested(run.outputs[id]), run.date
+        return run is chosen, is_whole, is_current, is_ours, run is opening, merit
 
     ranked = sorted((run for run in runs if id in run.outputs), key=preference, reverse=True)
     return [Shown(run, run.outputs[id], run.earlier.get(id), run is not chosen) for run in ranked]

@@ -9,9 +9,8 @@ from playwright.sync_api import expect
 
 from book._tools import downloads, kit
 from book._tools.checkout import ROOT, BookError, find_chapters
-from book._tools.runs import runs_of
+from book._tools.slides.source import read_deck
 from book._tools.stored import Notebook
-from book._tools.views import opening_run
 from tests.site.markup import unrendered_in
 
 each_chapter = pytest.mark.parametrize("path", find_chapters(ROOT), ids=lambda path: path.stem)
@@ -39,7 +38,7 @@ def test_others_may_read_the_unzipped_files(unpacked):
 def test_the_readme_names_files_that_are_there(unpacked):
     readme = (unpacked / "README.txt").read_text()
     names = re.findall(r"^(\S+/|index\.html) ", readme, re.M) + re.findall(r"\./(\S+\.whl)", readme)
-    assert [(unpacked / name).exists() for name in names] == [True] * 7
+    assert [(unpacked / name).exists() for name in names] == [True] * 8
 
 
 @each_chapter
@@ -85,39 +84,49 @@ def test_the_site_opens_from_a_folder(visit, unpacked):
     assert Notebook.read(download.value.path()).title == "Diagnose your own"
 
 
+# The smallest type on a slide, apart from its footer and the inside of a formula.
+SMALLEST_TYPE = """(all) => all.map((main) => Math.min(...[main, ...main.querySelectorAll("*")]
+  .filter((it) => !it.closest("mjx-container"))
+  .map((it) => parseFloat(getComputedStyle(it).fontSize))))"""
+
+
 @each_chapter
-def test_a_deck_has_the_whole_chapter_and_every_slide_fits(visit, unpacked, path):
-    notebook = Notebook.read(path)
+def test_every_slide_can_be_read_from_the_back_of_the_room(visit, unpacked, path):
     page = visit((unpacked / "slides" / f"{path.stem}.html").as_uri())
     page.wait_for_selector(".reveal.ready")
-    fits = "all => all.map((it) => [it.dataset.fits, parseFloat(getComputedStyle(it).fontSize)])"
-    sizes = page.eval_on_selector_all("main", fits)
-    assert [n for n, (fit, size) in enumerate(sizes, 1) if fit != "true" or size < 18] == []
-
-    widths = page.eval_on_selector_all("img[alt]", "all => all.map((it) => it.naturalWidth)")
-    assert len(widths) >= path.read_text().count('"image/png"')
-    assert all(widths)
-    cells = [it for it in notebook.code_cells if "no-slide" not in it.metadata.get("tags", [])]
-    shown = [output for cell in cells for output in cell.outputs if notebook.claim_in(output)]
-    assert page.locator(".sw-claim").count() == len(shown)
-    assert page.locator("section.predict").count() == 1
-    assert page.locator(".solution").count() == len(notebook.exercises)
+    assert page.locator("main").count() == len(read_deck(ROOT, path.stem))
+    assert page.locator("section:has(main[data-fits=false]) h2").all_text_contents() == []
+    assert min(page.locator("main").evaluate_all(SMALLEST_TYPE)) >= 24
     assert unrendered_in(page.locator(".slides")) == []
-    assert page.locator("[data-mjx-error], main:empty").count() == 1  # the title
+    assert page.locator("[data-mjx-error], main:empty").count() == 0
 
-    page.keyboard.press("ArrowRight")
-    expect(page.locator("section.present h2")).to_have_text("The puzzle")
-    opening = opening_run(notebook, runs_of(ROOT, notebook))
-    footers = page.locator("section:has(img[alt], .sw-claim) footer").all_text_contents()
-    assert [footer for footer in footers if "From " not in footer] == []
-    assert any(opening.hardware in footer for footer in footers)
-    assert any("with earlier code" in footer for footer in footers) == bool(opening.earlier)
+    # A figure's labels are 17 pixels high as drawn, and must not shrink.
+    scales = """(all) => all.map((it) => {
+      Reveal.slide(Reveal.getIndices(it.closest("section")).h);
+      return Math.min(it.clientWidth / it.naturalWidth, it.clientHeight / it.naturalHeight);
+    })"""
+    assert min(page.locator("main img").evaluate_all(scales)) >= 0.98
+    footers = page.locator("section:has(.claim, .printed, table[class]) footer")
+    assert [it for it in footers.all_text_contents() if not it.startswith("From ")] == []
 
 
-def test_the_speakers_notes_open(visit, unpacked):
-    page = visit((unpacked / "slides/01_async_timing.html").as_uri() + "#/6")
+def test_the_speakers_notes_open_on_the_slide_that_the_address_names(visit, unpacked):
+    page = visit((unpacked / "slides/01_async_timing.html").as_uri() + "#/2")
     page.wait_for_selector(".reveal.ready")
+    expect(page.locator("section.present h2")).to_contain_text("Predict")
     with page.expect_popup() as popup:
         page.keyboard.press("s")
     notes = popup.value.locator(".speaker-controls-notes")
-    expect(notes).to_contain_text("returns before the GPU has done the work", timeout=20_000)
+    expect(notes).to_contain_text("it is the time to launch the work", timeout=20_000)
+
+
+def test_a_page_that_a_notebook_links_to_needs_no_other_file(unpacked):
+    prose = "".join(Notebook.read(path).prose for path in unpacked.glob("learner/*"))
+    assert "../site/" not in prose
+    links = re.findall(r"\(\.\./(pages/[\w-]+\.html)(?:#([\w-]+))?\)", prose)
+    assert len(links) > 5
+    for name, anchor in links:
+        html = (unpacked / name).read_text()
+        assert ("<style>" in html, f'id="{anchor}' in html) == (True, True)
+        assert re.findall(r'(?:src|href)="(?!https:)[^"]*', html) == []
+    assert "(it is at `../traces/unknown.json.gz`)" in prose

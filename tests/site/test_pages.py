@@ -77,7 +77,8 @@ def test_a_page_is_whole_and_readable(visit, site, served, name):
             target = site / unquote(urlsplit(link.removeprefix(served)).path)
             anchor = unquote(urlsplit(link).fragment)
             assert target.is_file(), link
-            assert not anchor or anchor in ids_in(target), link
+            is_slide = target.parent.name == "slides"
+            assert not anchor or anchor in ids_in(target) or is_slide, link
         else:
             assert link.startswith("https://"), link
             assert "executablebooks" not in link
@@ -121,10 +122,10 @@ def test_a_chapter_shows_its_verdicts_figures_and_solutions(visit, path):
         contrast, where = page.locator("#main-content").evaluate(LOWEST_CONTRAST)
         assert contrast >= 4.5, where
 
-    # Black ink on the figure's paper, as the theme dims them both.
-    grey = np.array(Image.open(io.BytesIO(figures.first.screenshot())).convert("L"))[4:-4, 4:-4]
-    assert np.percentile(grey, 90) > 180
-    assert grey.min() < 60
+    # In dark mode a plot has light ink, on the page's own colour.
+    plot = page.locator(".cell_output img.sw-plot:visible").first
+    grey = np.array(Image.open(io.BytesIO(plot.screenshot())).convert("L"))
+    assert (grey[-1, -1] < 30, grey.max() > 200) == (True, True)
 
     solutions = page.locator("details:has(> summary:text-is('Solution'))")
     assert solutions.count() == len(notebook.exercises)
@@ -149,35 +150,33 @@ def test_folded_code_opens(visit):
     expect(folded.locator("pre")).to_contain_text("start_chapter()")
 
 
-def test_search_leads_to_the_chapter(visit):
+def test_the_welcome_page_and_the_evidence_begin_with_one_whole_screen(visit):
     page = visit("book/index.html")
-    page.locator(".search-button-field:visible").click()
-    page.keyboard.type("straggler\n")
-    result = page.locator("#search-results a[href*='16_ddp_and_fsdp']").first
-    expect(result).to_be_visible(timeout=20_000)
-    page.wait_for_load_state("networkidle")
-    result.click()
-    expect(page.locator("article h1:visible")).to_contain_text("DDP and FSDP")
-    page.wait_for_load_state()
-
-
-def test_the_menu_works_on_a_phone(visit):
-    page = visit("book/index.html", width=PHONE, has_touch=True)
-    entry = page.locator("nav.bd-links a", has_text="Data loading")
-    expect(entry).not_to_be_in_viewport()
-    page.locator(".primary-toggle:visible").tap()
-    entry.tap()
-    expect(page.locator("article h1:visible")).to_contain_text("Data loading")
-    page.wait_for_load_state()
+    assert page.locator(".sw-chapters a").count() == len(find_chapters(ROOT))
+    expect(page.locator(".sw-figure")).to_contain_text("NVIDIA")
+    for part in (".sw-figure", ".sw-chapters"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+    page = visit("book/evidence.html")
+    expect(page.locator(".sw-summary table")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollHeight") < 5000
 
 
 @pytest.mark.parametrize("from_disk", [True, False], ids=["file", "http"])
 @pytest.mark.parametrize(
     ("name", "link", "file"),
     [
-        ("notebooks/08_cuda_graphs.html", "Download the notebook", "08_cuda_graphs.ipynb"),
-        ("book/teaching-notes.html", "Download the notebook", "01_async_timing.ipynb"),
-        ("book/setup.html", "00_check.ipynb", "00_check.ipynb"),
+        (
+            "notebooks/08_cuda_graphs.html",
+            "Download the notebook",
+            "downloads/08_cuda_graphs.ipynb",
+        ),
+        (
+            "book/teaching-notes.html",
+            "Download the learner's copy",
+            "learner/01_async_timing.ipynb",
+        ),
+        ("book/teaching.html", "notebook", "learner/01_async_timing.ipynb"),
+        ("book/setup.html", "00_check.ipynb", "downloads/00_check.ipynb"),
     ],
 )
 def test_a_click_saves_the_stand_alone_notebook(visit, site, from_disk, name, link, file):
@@ -186,8 +185,8 @@ def test_a_click_saves_the_stand_alone_notebook(visit, site, from_disk, name, li
     for press in (button.click, lambda: button.press("Enter")):
         with page.expect_download() as download:
             press()
-        assert download.value.suggested_filename == file
-        assert download.value.path().read_bytes() == (site / "downloads" / file).read_bytes()
+        assert download.value.suggested_filename == (site / file).name
+        assert download.value.path().read_bytes() == (site / file).read_bytes()
     assert page.url.endswith(name)
 
 

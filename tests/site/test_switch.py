@@ -1,6 +1,7 @@
 """The switch between machines: on the book's own pages, and on a chapter that has been edited."""
 
 import base64
+import os
 import re
 
 import pytest
@@ -57,7 +58,7 @@ def test_from_disk_chapter_7_opens_on_the_h200_and_the_keyboard_switches_it(visi
 def test_a_link_or_a_reload_keeps_the_machine_and_an_unknown_one_is_ignored(visit, site):
     page = visit((site / f"{MINING}.html").as_uri() + "?machine=none#mining.saves-memory")
     expect(page.locator("#sw-machine")).to_have_value(H200)
-    expect(page.get_by_text("mining.saves-memory").locator("visible=true")).to_be_in_viewport()
+    expect(page.locator(".sw-claim:visible", has_text="mining.saves-memory")).to_be_in_viewport()
     page.select_option("#sw-machine", "amd-epyc-2-cores")
     shown = figure_on(page, site, RACE)
     page.reload()
@@ -67,7 +68,7 @@ def test_a_link_or_a_reload_keeps_the_machine_and_an_unknown_one_is_ignored(visi
 
 def test_on_a_phone_it_stays_in_reach_and_the_reader_keeps_their_place(visit):
     page = visit("notebooks/09_data_loading.html", width=375, has_touch=True, is_mobile=True)
-    heading, control = page.locator("#before-and-after > h2"), page.locator("#sw-machine")
+    heading, control = page.locator("#fix-the-dataset > h2"), page.locator("#sw-machine")
     heading.evaluate("it => it.scrollIntoView({behavior: 'instant'})")
     place = heading.bounding_box()["y"]
     for option in control.locator("option").evaluate_all("all => all.map((it) => it.value)"):
@@ -85,7 +86,16 @@ EDITS = [
     ("figure-launch-timeline", '"the tempting timer stops"', '"the timer stops"'),
     ("start", "import gc\n", "import gc\nimport math\n"),
     ("honest-timer", "partial(forward, x))", "partial(forward, x, layers=6))"),
+    ("start", ", stream\nfrom stepwatch.teaching.timeline", "\nimport stream\nfrom stream"),
 ]
+# That run imported the stream model, which the chapter now holds in its own cells.
+STREAM = """
+from book._tools.cells import load_cells
+
+cells = load_cells("01", "stream-model", "timeline")
+NAME, Timeline = "the stream model", cells.Timeline
+cuda_or_model = lambda: (cells.torch.cuda, cells.torch.cuda.put)
+"""
 MARKED = ["figure-launch-timeline", "figure-launch-and-run", "claim-run-exceeds-launch"]
 ATTACK = '<img src=x onerror="document.title=1">\n\n```{raw} html\n<script>x()</script>\n```\n\n'
 
@@ -98,6 +108,8 @@ def edited(build, tmp_path_factory):
         if path.stem not in (NAME, "evidence"):
             path.unlink()
     (root / "book/evidence.md").write_text("# Evidence\n\n<!-- coverage -->\n\n<!-- evidence -->")
+    deck = "# Timing\nNotes: Begin.\n## Predict\n@predict\nNotes: Ask."
+    (root / f"book/slides/{NAME}.md").write_text(deck)
     contents = f"format: jb-book\nroot: book/evidence\nchapters:\n- file: notebooks/{NAME}"
     (root / "_toc.yml").write_text(contents)
 
@@ -113,7 +125,9 @@ def edited(build, tmp_path_factory):
         cell.source = cell.source.replace(old, new)
     chapter.note(PAGE, opens_on=H200)
     chapter.write(path)
-    done = run_tool("record", root, env=environment(CUDA_VISIBLE_DEVICES=""))
+    (folder := tmp_path_factory.mktemp("imports")).joinpath("stream.py").write_text(STREAM)
+    paths = os.pathsep.join([str(folder), str(ROOT)])
+    done = run_tool("record", root, env=environment(CUDA_VISIBLE_DEVICES="", PYTHONPATH=paths))
     assert done.returncode == 0, done.stdout
 
     take_in_notebook(readers_run(Notebook.read(path), root / "theirs.ipynb"), root)

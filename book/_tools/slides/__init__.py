@@ -1,1 +1,1 @@
-"""A deck for each chapter, made from its notebook and shown with reveal.js 5.2.1."""
+"""The written decks of book/slides/, filled in from the chapters and shown with reveal.js 5.2.1."""

@@ -1,17 +1,18 @@
 """Slides as a web page that needs no network."""
 
+import re
 import shutil
 from html import escape
 from pathlib import Path
 
 from pygments.formatters import HtmlFormatter
 
-from book._tools.checkout import ROOT, write_atomically
+from book._tools.checkout import ROOT, BookError, write_atomically
 from book._tools.runs import Run
-from book._tools.slides.blocks import MARKDOWN, blocks_of
-from book._tools.slides.outline import Slide, slides_of
+from book._tools.slides.exhibits import Exhibit, Exhibits
+from book._tools.slides.markup import MARKDOWN
+from book._tools.slides.source import Slide, read_deck
 from book._tools.stored import Notebook
-from book._tools.views import opening_run, view_of
 
 ASSETS = Path(__file__).with_name("assets")
 PAGE = """<!doctype html>
@@ -39,36 +40,38 @@ PAGE = """<!doctype html>
 KEYS = "→ next &emsp; S speaker's notes &emsp; F full screen &emsp; O overview"
 
 
-def write_decks(chapters: list[tuple[Notebook, list[Run]]], folder: Path) -> None:
+def write_decks(root: Path, chapters: list[tuple[Notebook, list[Run]]], folder: Path) -> None:
     """The folder is complete in itself."""
     shutil.copytree(ASSETS, folder / "assets", dirs_exist_ok=True)
     shutil.copytree(ROOT / "book/_static/mathjax", folder / "assets/mathjax", dirs_exist_ok=True)
     for chapter, runs in chapters:
-        write_atomically(folder / f"{chapter.name}.html", deck_of(chapter, runs).encode())
+        page = page_of(read_deck(root, chapter.name), chapter, runs)
+        write_atomically(folder / f"{chapter.name}.html", page.encode())
 
 
-def deck_of(chapter: Notebook, runs: list[Run]) -> str:
-    """With the outputs that the chapter's page opens on."""
-    view = view_of(chapter, runs, opening_run(chapter, runs)) if runs else {}
-    outline = slides_of(blocks_of(chapter, view))
-    slides = "\n".join(_section(slide, chapter.title) for slide in outline)
+def page_of(deck: list[Slide], chapter: Notebook, runs: list[Run]) -> str:
+    exhibits = Exhibits(chapter, runs)
+    sections = [_section(slide, exhibits, is_title=slide is deck[0]) for slide in deck]
     colours = HtmlFormatter(style="a11y-light", nobackground=True).get_style_defs(".code")
-    return PAGE.format(title=escape(chapter.title), colours=colours, slides=slides)
+    return PAGE.format(title=escape(chapter.title), colours=colours, slides="\n".join(sections))
 
 
-def _section(slide: Slide, title: str) -> str:
-    sources = dict.fromkeys(f"From {block.source}" for block in slide.shown if block.source)
-    footer = " &emsp;·&emsp; ".join(map(escape, [title, *sources]))
-    inline = MARKDOWN.renderInline
-    shown = "".join(
-        # A hint waits for a key press.
-        f'<div class="{block.kind}{" fragment" * (block.kind == "hint")}">{block.content}</div>'
-        for block in slide.shown
-    )
-    notes = MARKDOWN.render("\n\n".join(slide.notes))
+def _section(slide: Slide, exhibits: Exhibits, is_title: bool) -> str:
+    parts = []
+    for piece in re.split(r"^(@.*)", slide.body, flags=re.M):
+        if not piece.startswith("@"):
+            parts.append(Exhibit(MARKDOWN.render(piece)))
+            continue
+        try:
+            parts.append(exhibits.for_line(piece))
+        except (BookError, ValueError) as error:
+            raise BookError(f"{slide.place}, at `{piece}`: {error}") from None
+    sources = "; ".join(dict.fromkeys(part.source for part in parts if part.source))
+    footer = KEYS if is_title else escape(sources and f"From {sources}")
+    notes = MARKDOWN.render(slide.notes) + "".join(part.notes for part in parts)
     return (
-        f'<section class="{slide.style}"><div class="frame">'
-        f"<header><small>{inline(slide.section)}</small><h2>{inline(slide.title)}</h2></header>"
-        f"<main>{shown}</main><footer>{KEYS if slide.style == 'title' else footer}</footer></div>"
+        f'<section{" class=title" * is_title}><div class="frame">'
+        f"<h2>{MARKDOWN.renderInline(slide.title)}</h2>"
+        f"<main>{''.join(part.html for part in parts)}</main><footer>{footer}</footer></div>"
         f'<aside class="notes">{notes}</aside></section>'
     )

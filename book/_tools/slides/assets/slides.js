@@ -1,11 +1,22 @@
 // Fit each slide to its frame once the formulas have their size, and then start the show.
-const SMALLEST = 15; // pixels, on a slide that is 1,280 wide
+const SMALLEST = 24; // pixels, on a slide that is 1,280 wide: 80 columns of code
 
 function fit(main) {
   const spills = (box) =>
     box.scrollHeight > box.clientHeight + 1 || box.scrollWidth > box.clientWidth + 1;
-  let size = parseFloat(getComputedStyle(main).fontSize);
-  while (size > SMALLEST && spills(main)) main.style.fontSize = `${--size}px`;
+  const largest = parseFloat(getComputedStyle(main).fontSize);
+  const shrink = (smallest) => {
+    for (let size = largest; size >= smallest; size--) {
+      main.style.fontSize = `${size}px`;
+      if (!spills(main)) return;
+    }
+  };
+  // A table's cells wrap only if that saves it from small type.
+  shrink(SMALLEST + 4);
+  if (spills(main)) {
+    main.classList.add("wrapping");
+    shrink(SMALLEST);
+  }
   main.dataset.fits = !spills(main);
 }
 
@@ -24,7 +35,6 @@ addEventListener("load", async () => {
     hash: true,
     slideNumber: "c/t",
     transition: "none",
-    pdfSeparateFragments: false,
     plugins: [RevealNotes],
   });
 });

@@ -1,0 +1,147 @@
+"""The parts of pages that are made from the chapters, each in place of an HTML comment."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+from pathlib import Path
+
+import yaml
+
+from book._tools import evidence
+from book._tools.address import read_address
+from book._tools.checkout import (
+    DOWNLOADS,
+    FIGURES,
+    LEARNER,
+    NOTEBOOKS,
+    SLIDES,
+    BookError,
+    find_chapters,
+)
+from book._tools.outputs import html_of
+from book._tools.runs import runs_of, verdicts_of
+from book._tools.slides.source import read_deck
+from book._tools.stored import Notebook
+from book._tools.views import opening_run, view_of
+
+
+@dataclass(frozen=True)
+class Parts:
+    """For one build, from the checkout at `root` into the folder `site`."""
+
+    root: Path
+    site: Path
+
+    def fill_in(self, page: str) -> str:
+        """A comment is a part's name and its arguments, as in `<!-- lesson 03 1-8 -->`."""
+        kinds: dict[str, Callable[..., str]] = {
+            "chapters": self._chapters,
+            "coverage": lambda: evidence.coverage(self._book),
+            "evidence": lambda: evidence.evidence_page(self._book),
+            "figure": self._figure,
+            "lesson": self._lesson,
+            "notes": self._notes,
+            "summary": lambda: evidence.summary(self._book),
+        }
+
+        def part(comment: re.Match[str]) -> str:
+            kind, *arguments = comment[1].split()
+            if kind not in kinds:
+                raise BookError(f"A page asks for {comment[0]}. Choose from {', '.join(kinds)}.")
+            return kinds[kind](*arguments)
+
+        return re.sub(r"<!-- (\w[\w -]*) -->", part, page)
+
+    def actions(self, chapter: Notebook, folder: str = DOWNLOADS) -> str:
+        """The row of buttons under a chapter's title."""
+        file, what = chapter.source.name, "learner's copy" if folder == LEARNER else "notebook"
+        links = [f'<a href="../{folder}/{file}" download>Download the {what}</a>']
+        if folder != LEARNER and (colab := read_address(self.root).url_of(f"{NOTEBOOKS}/{file}")):
+            links.append(f'<a href="{escape(colab)}">Open in Colab</a>')
+        links.append(f'<a href="../{SLIDES}/{chapter.name}.html">Slides</a>')
+        return f'<p class="sw-actions">{" ".join(links)}</p>'
+
+    def url_of(self, png: bytes) -> str:
+        name = f"{FIGURES}/{hashlib.sha256(png).hexdigest()[:20]}.png"
+        (self.site / FIGURES).mkdir(parents=True, exist_ok=True)
+        (self.site / name).write_bytes(png)
+        return f"../{name}"
+
+    @cached_property
+    def _book(self) -> evidence.Book:
+        chapters = map(Notebook.read, find_chapters(self.root))
+        return [(each, verdicts_of(self.root, each)) for each in chapters]
+
+    def _chapter(self, number: str) -> Notebook:
+        return Notebook.read(find_chapters(self.root, [number])[0])
+
+    def _chapters(self) -> str:
+        """Each part of the book, with its chapters and the questions on their title slides."""
+        columns = []
+        for part in yaml.safe_load((self.root / "_toc.yml").read_bytes())["parts"]:
+            files = [Path(entry["file"]) for entry in part["chapters"]]
+            if items := [self._entry(file.name) for file in files if file.parent == NOTEBOOKS]:
+                columns += [f"<div><b>{escape(part['caption'])}</b><ul>{''.join(items)}</ul></div>"]
+        return f'<nav class="sw-chapters" aria-label="Chapters">{"".join(columns)}</nav>'
+
+    def _entry(self, name: str) -> str:
+        first = read_deck(self.root, name)[0]
+        link = f'<a href="../{NOTEBOOKS}/{name}.html">{int(name[:2])}. {escape(first.title)}</a>'
+        return f"<li>{link} {escape(first.body)}</li>"
+
+    def _figure(self, number: str, id: str) -> str:
+        """A cell's figure from the run that its page opens on, with that machine's name."""
+        runs = runs_of(self.root, chapter := self._chapter(number))
+        shown = view_of(chapter, runs, opening_run(chapter, runs)).get(id)
+        cell = next((cell for cell in chapter.code_cells if cell.id == id), None)
+        images = dict(html_of(shown, cell, self.url_of)) if shown else {}
+        if not shown or "figure" not in images:
+            raise BookError(f"A page asks for the figure {id}, and {chapter.source} has none.")
+        link = f"../{NOTEBOOKS}/{chapter.name}.html"
+        return (
+            f'<figure class="sw-figure">{images["figure"]}<figcaption>From '
+            f'<a href="{link}">chapter {int(number)}</a>, on {escape(shown.source)}'
+            "</figcaption></figure>"
+        )
+
+    def _lesson(self, number: str, *ranges: str) -> str:
+        """A timetable's cells for a chapter: its notes, its slides and its learner's copy."""
+        [path] = find_chapters(self.root, [number])
+        deck, links = read_deck(self.root, path.stem), []
+        for each in ranges or [f"1-{len(deck)}"]:
+            first, _, last = each.partition("-")
+            if not 1 <= int(first) <= int(last or first) <= len(deck):
+                raise BookError(
+                    f"A timetable asks for slides {each} of {path.stem}. It has {len(deck)}."
+                )
+            url = f"../{SLIDES}/{path.stem}.html#/{int(first) - 1}"
+            links.append(f'<a href="{url}">{each.replace("-", "&nbsp;to&nbsp;")}</a>')
+        anchor = re.sub(r"[^\w-]", "", deck[0].title.lower().replace(" ", "-"))
+        notes = f"[{int(number)}\\. {deck[0].title}](teaching-notes.md#{anchor})"
+        copy = f'<a href="../{LEARNER}/{path.name}" download>notebook</a>'
+        return f"{notes} ({copy}) | {', '.join(links)}"
+
+    def _notes(self, number: str) -> str:
+        """What a teacher needs before the class, from the chapter and its deck."""
+        chapter = self._chapter(number)
+        deck = read_deck(self.root, chapter.name)
+        objectives = chapter.prose.partition("After this chapter you can:")[2].split("\n\n")[1]
+        answer = next(slide for slide in deck if slide.is_prediction).notes.partition("\n\n")[2]
+        questions = [
+            f"- Slide {place}: {' '.join(slide.notes.partition('**Ask:**')[2].split())}"
+            for place, slide in enumerate(deck, 1)
+            if "**Ask:**" in slide.notes
+        ]
+        return "\n\n".join(
+            [
+                self.actions(chapter, LEARNER),
+                f"**Objectives.** Afterwards, they can:\n\n{objectives}",
+                f"> **Predict.** {chapter.prediction}",
+                answer,
+                "**Ask the room.**",
+                "\n".join(questions),
+            ]
+        )

@@ -1,0 +1,78 @@
+"""What the site's search ranks: sections, definitions, and the symptoms that lead to them."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bs4 import BeautifulSoup, Tag
+
+from book._tools.checkout import write_atomically
+
+Entry = dict[str, Any]
+
+SYMPTOMS = "book/symptoms"
+# These repeat the chapters' words, and would crowd the chapters out.
+LEFT_OUT_PAGES = {SYMPTOMS, "book/evidence", "book/teaching-notes"}
+LEFT_OUT_SECTIONS = "#exercises, #more-checks, #sources, #takeaways"
+NOT_TEXT = ".headerlink, .section-number, .sw-actions, .sw-outputs, .sw-switch, .sw-source, .hide"
+
+
+def write_entries(site: Path, pages: set[str]) -> None:
+    """As a script, since a page that was opened from disk cannot fetch a file."""
+    entries = [
+        entry for page in sorted(pages - LEFT_OUT_PAGES) for entry in _entries_of(site, page)
+    ]
+    if SYMPTOMS in pages:
+        entries += _symptoms(site, {entry["url"]: entry for entry in entries})
+    script = f"var searchEntries = {json.dumps(entries)};\n"
+    write_atomically(site / "_static/search-entries.js", script.encode())
+
+
+def article_of(site: Path, page: str) -> Tag:
+    """A built page without the theme's frame."""
+    html = (site / f"{page}.html").read_text("utf-8")
+    start, end = html.index('<article class="bd-article"'), html.rindex("</article>")
+    return BeautifulSoup(html[start:end], "html.parser").select("article")[0]
+
+
+def _entries_of(site: Path, page: str) -> Iterator[Entry]:
+    article = article_of(site, page)
+    for unwanted in article.select(f"{NOT_TEXT}, {LEFT_OUT_SECTIONS}"):
+        unwanted.extract()
+    chapter = _text(article.select("h1")[0])
+
+    def entry(anchor: object, title: Tag, body: Tag) -> Entry:
+        blocks = [it for it in body.select("p, tr") if not it.find_parent("tr")]
+        return {
+            "url": f"{page}.html#{anchor}",
+            "chapter": chapter,
+            "title": _text(title).partition("(")[0] if title.name == "dt" else _text(title),
+            "blocks": [*map(_text, blocks)],
+            "code": [*map(_text, body.select("pre"))],
+        }
+
+    # Each is taken out once it is listed, so that the section around it does not have it too.
+    for term in article.select(".glossary > dt, section > dl.py > dt"):
+        if definition := term.find_next_sibling("dd"):
+            yield entry(term["id"], term, definition)
+    for listed in article.select(".glossary, section > dl.py"):
+        listed.extract()
+    for section in reversed(article.select("section")):
+        yield entry(section["id"], section.select("h1, h2, h3, h4")[0], section.extract())
+
+
+def _symptoms(site: Path, entries: dict[str, Entry]) -> Iterator[Entry]:
+    for row in article_of(site, SYMPTOMS).select("tbody tr"):
+        seen, cause, link = row.select("td")
+        url = posixpath.normpath(f"book/{link.select('a')[0]['href']}")
+        place = {key: entries[url][key] for key in ("url", "chapter", "title")}
+        yield place | {"symptom": f"{_text(seen)}. {_text(cause)}."}
+
+
+def _text(element: Tag) -> str:
+    if element.name == "tr":
+        return " · ".join(filter(None, map(_text, element.select("th, td"))))
+    return re.sub(r"\s+", " ", element.get_text()).strip()

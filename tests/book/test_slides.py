@@ -1,0 +1,138 @@
+"""The written decks, and what their @ lines take from a chapter."""
+
+import base64
+import io
+import re
+
+import pytest
+from bs4 import BeautifulSoup
+from nbformat.v4 import new_markdown_cell, new_output
+from PIL import Image
+
+from book._tools.checkout import DECKS, ROOT, BookError, find_chapters
+from book._tools.parts import Parts
+from book._tools.runs import runs_of
+from book._tools.slides.deck import page_of
+from book._tools.slides.source import read_deck
+from book._tools.stored import Notebook
+from tests.book.tiny import claim_output, kept, made_up_run
+
+CODE = "\n".join(["def work():", *(f"    step_{n} = {n}" for n in range(14))])
+
+
+@pytest.mark.parametrize("path", find_chapters(ROOT), ids=lambda path: path.stem)
+def test_a_chapter_has_a_whole_deck(path):
+    chapter, deck = Notebook.read(path), read_deck(ROOT, path.stem)
+    assert 10 <= len(deck) <= 18
+    assert len({slide.title for slide in deck}) == len(deck)
+    assert deck[0].title == chapter.title
+    assert f"]({path.relative_to(ROOT)}) | {deck[0].body} |" in (ROOT / "README.md").read_text()
+    [prediction] = [slide for slide in deck if slide.is_prediction]
+    assert prediction.notes.split("\n\n")[1].startswith("**Answer.** ")
+    asked = [slide.notes.partition("**Ask:**")[2] for slide in deck if "**Ask:**" in slide.notes]
+    assert len(asked) >= 3
+    assert [it for it in asked if not it.endswith("*") or "\n\n" in it] == []
+    assert not any("```" in slide.body for slide in deck), "Take code from the chapter by @code."
+
+    page = BeautifulSoup(page_of(deck, chapter, runs_of(ROOT, chapter)), "html.parser")
+    for main in page.select("main"):
+        assert sum(len(it.get_text().splitlines()) for it in main.select("pre.code")) <= 12
+    if number := re.search(r"@exercise (\S+)", deck[-1].body):
+        place = [cell.id for cell, _ in chapter.exercises].index(number[1]) + 1
+        assert deck[-1].title.endswith(f"(exercise {place})")
+        assert "Solution" in page.select("aside")[-1].get_text()
+
+
+@pytest.fixture
+def slide(tmp_path):
+    """The second slide of a tiny chapter's deck, given what is written on it."""
+    Image.new("RGB", (40, 20)).save(png := io.BytesIO(), "png")
+    figure = new_output("display_data", {"image/png": base64.b64encode(png.getvalue()).decode()})
+    printed = new_output("stream", text="one\ntwo <b>\nthree\n")
+    table = new_output("display_data", {"text/html": "<table><tr><td>7</table><div>Notice</div>"})
+    chapter = made_up_run(figure, printed, table, claim_output(), code=CODE)
+    text = "> **Predict.** Which?\n\n```python\nx = 1\n```\n\n```bash\nls -l\n```"
+    chapter.node.cells.append(new_markdown_cell(text, id="advice"))
+    kept(tmp_path, chapter, chapter)
+
+    def build(body, notes="Notes: Say so."):
+        (path := tmp_path / DECKS / "01_tiny.md").parent.mkdir(parents=True, exist_ok=True)
+        deck = f"# Tiny\nNotes: Hello.\n## Idea\n{body}\n{notes}\n## Vote\n@predict\nNotes: Ask."
+        path.write_text(deck, "utf-8-sig", newline="\r\n")
+        page = page_of(read_deck(tmp_path, "01_tiny"), chapter, runs_of(tmp_path, chapter))
+        return BeautifulSoup(page, "html.parser").select("section")[1]
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("line", "shown", "has_source"),
+    [
+        ('@code first "step_2 =" "step_3 ="', "step_2 = 2\nstep_3 = 3", False),
+        ("@code first step_13", "step_13 = 13", False),
+        ("@code advice ls", "ls -l", False),
+        ("@output first two", "two <b>\nthree", True),
+        ("@output first --rows=2 --width=2", "on\ntw", True),
+        ("@output first --number=2", "7", True),
+        ("@claim tiny.claim", "It is so.holds 2×", True),
+        ("@predict", "Which?", False),
+    ],
+)
+def test_a_line_takes_its_exhibit_from_the_chapter(slide, line, shown, has_source):
+    section = slide(line)
+    assert section.main.get_text().strip() == shown
+    assert section.footer.get_text() == "From CPU: Test CPU" * has_source
+
+
+def test_a_figure_names_its_machine_and_a_drawing_does_not(slide):
+    footers = [slide(f"@{kind} first").footer.get_text() for kind in ("figure", "drawing")]
+    assert footers == ["From CPU: Test CPU", ""]
+
+
+def test_a_panel_is_cut_from_a_figure(slide):
+    png = slide("@figure first --top=25 --bottom=75").img["src"].partition(",")[2]
+    assert Image.open(io.BytesIO(base64.b64decode(png))).size == (40, 10)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("@figure gone", "no cell gone"),
+        ("@code gone", "no cell gone"),
+        ("@output gone", "no cell gone"),
+        ("@claim tiny.gone", "no claim tiny.gone"),
+        ("@figure advice", "has 0 such outputs"),
+        ("@output first --number=3", "has 2 such outputs"),
+        ("@code first", "15 lines, and a slide takes 12"),
+        ("@code first step_99", "no line has 'step_99'"),
+        ("@code first step_5 step_4", "no line has 'step_4'"),
+        ("@code advice missing", "no block of code"),
+        ("@exercise first", "not tagged as an exercise"),
+        ("@table first", "Choose from @code"),
+        ("@figure first --left=3", "unexpected keyword"),
+        ('@code first "open', "No closing quotation"),
+    ],
+)
+def test_what_has_gone_fails_and_names_the_slide(slide, line, message):
+    with pytest.raises(BookError, match=rf"01_tiny\.md, slide 2, at `{line}`: .*{message}"):
+        slide(line)
+
+
+def test_a_slide_needs_notes_and_a_chapter_a_deck(slide, tmp_path):
+    with pytest.raises(BookError, match="slide 2 has no notes"):
+        slide("Words.", notes="")
+    with pytest.raises(BookError, match="02_new has no slides"):
+        read_deck(tmp_path, "02_new")
+
+
+@pytest.mark.parametrize(
+    ("comment", "message"),
+    [
+        ("lesson 01 3-40", "slides 3-40"),
+        ("figure 01 gone", "the figure gone"),
+        ("contents", "Choose from chapters"),
+    ],
+)
+def test_a_page_cannot_ask_for_what_is_not_there(tmp_path, comment, message):
+    with pytest.raises(BookError, match=message):
+        Parts(ROOT, tmp_path).fill_in(f"<!-- {comment} -->")
