@@ -40,10 +40,6 @@ def summed(_: Tensor, grads: Tensor, count: int) -> Tensor:
     return grads if grads.shape[0] == count else grads.reshape(count, -1, *grads.shape[1:]).sum(1)
 
 
-def _shaped(*shape: int) -> Callable[[Tensor], Tensor]:
-    return methodcaller("reshape", shape)
-
-
 def _summed_by_channel(rows: Tensor, grads: Tensor, count: int) -> Tensor:
     return summed(rows, grads.sum([*range(2, grads.ndim)]) if grads.ndim > 2 else grads, count)
 
@@ -109,8 +105,8 @@ def _embedding(
             grads = grads.masked_fill((indices == padding_idx % shape[0]).unsqueeze(1), 0)
         return Outer(shape, indices.long(), grads, count)
 
-    run = partial(F.embedding, input)
-    return Call(input.reshape(-1), (weight,), (formula,), run, _shaped(-1, shape[1]))
+    run, as_rows = partial(F.embedding, input), methodcaller("reshape", -1, shape[1])
+    return Call(input.reshape(-1), (weight,), (formula,), run, as_rows)
 
 
 def _convolution(
@@ -185,52 +181,24 @@ def _for_each(value: Sizes, kernel: Sequence[int]) -> list[int]:
     return values * (len(kernel) // len(values))
 
 
-def _norm(run: Callable[..., Tensor], input: Tensor, shape: Any, *weights: Tensor | None) -> Call:
-    """`run(rows, *weights)` normalises over a trailing `shape`, or with None by channel."""
+def _norm(
+    function: Callable[..., Tensor], input: Tensor, *given: Any, weight: Any, **options: Any
+) -> Call | None:
+    """Over a trailing shape, or by channel. PyTorch passes the weights and options by name."""
+    if function is F.batch_norm and options["training"]:
+        return None
+    if function is F.rms_norm and options["eps"] is None and input.element_size() < 4:
+        return None  # The default follows the dtype, and the formula runs in float32.
+    weights = (weight, options.pop("bias")) if "bias" in options else (weight,)
+    shape = given[0] if function in (F.layer_norm, F.rms_norm) else None
     rows, total = (input.reshape(-1, *shape), summed) if shape else (input, _summed_by_channel)
 
     def scale(rows: Tensor, grads: Tensor, count: int) -> Tensor:
-        return total(rows, run(rows).mul_(grads), count)
+        return total(rows, function(rows, *given, **options).mul_(grads), count)
 
-    as_rows = _shaped(*rows.shape) if shape else None
-    return Call(rows, weights, (scale, total)[: len(weights)], partial(run, input), as_rows)
-
-
-def _layer_norm(
-    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> Call:
-    def run(rows: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
-        return F.layer_norm(rows, normalized_shape, weight, bias, eps)
-
-    return _norm(run, input, normalized_shape, weight, bias)
-
-
-def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    if eps is None and input.element_size() < 4:
-        return None  # The default follows the dtype, and the formula runs in float32.
-
-    def run(rows: Tensor, weight: Any = None) -> Tensor:
-        return F.rms_norm(rows, normalized_shape, weight, eps)
-
-    return _norm(run, input, normalized_shape, weight)
-
-
-def _group_norm(
-    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> Call:
-    def run(rows: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
-        return F.group_norm(rows, num_groups, weight, bias, eps)
-
-    return _norm(run, input, None, weight, bias)
-
-
-def _batch_norm(
-    input: Tensor, mean: Any, variance: Any, *, weight: Any, bias: Any, **options: Any
-) -> Call | None:
-    def run(rows: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
-        return F.batch_norm(rows, mean, variance, weight, bias, **options)
-
-    return None if options["training"] else _norm(run, input, None, weight, bias)
+    run = partial(function, input, *given, **options)
+    as_rows = methodcaller("reshape", *rows.shape) if shape else None
+    return Call(rows, weights, (scale, total)[: len(weights)], run, as_rows)
 
 
 RULES: dict[Any, Callable[..., Call | None]] = {
@@ -239,8 +207,5 @@ RULES: dict[Any, Callable[..., Call | None]] = {
     torch.addmm: _addmm,
     F.embedding: _embedding,
     **{function: partial(_convolution, function) for function in (F.conv1d, F.conv2d, F.conv3d)},
-    F.layer_norm: _layer_norm,
-    F.rms_norm: _rms_norm,
-    F.group_norm: _group_norm,
-    F.batch_norm: _batch_norm,
+    **{it: partial(_norm, it) for it in (F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm)},
 }
