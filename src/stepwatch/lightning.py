@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 
@@ -237,9 +238,4 @@ class _Run:
 
 
 def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, original)
-    else:
-        undo.callback(delattr, owner, name)
-    setattr(owner, name, partial(wrapper, original))
+    undo.enter_context(patch.object(owner, name, partial(wrapper, getattr(owner, name))))

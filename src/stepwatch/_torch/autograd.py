@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -75,9 +76,5 @@ def also_in_backward(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
         with mode:
             return run(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = watched
-    try:
-        with mode:
-            yield
-    finally:
-        torch.autograd._engine_run_backward = run
+    with patch.object(torch.autograd, "_engine_run_backward", watched), mode:
+        yield

@@ -5,10 +5,11 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.profiler._utils import traverse_dfs
 
 PROFILER_CHATTER = re.compile(
     rb"^(USDT|STAGE):.*\n|^.*Memory block of unknown size was allocated.*\n", re.MULTILINE
@@ -43,15 +44,9 @@ def allocations_of(fn: Callable[[], object]) -> list[Any]:
     profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
     with without_profiler_chatter(), profile:
         fn()
-    events = _allocations(results_of(profile).experimental_event_tree())
+    tree = results_of(profile).experimental_event_tree()
+    events = [it for it in traverse_dfs(tree) if it.tag == torch._C._profiler._EventType.Allocation]
     return [event.extra_fields for event in sorted(events, key=lambda event: event.start_time_ns)]
-
-
-def _allocations(events: Iterable[Any]) -> Iterator[Any]:
-    for event in events:
-        if event.tag == torch._C._profiler._EventType.Allocation:
-            yield event
-        yield from _allocations(event.children)
 
 
 @contextlib.contextmanager

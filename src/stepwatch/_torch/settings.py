@@ -4,6 +4,7 @@ import gc
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -74,7 +75,7 @@ SETTINGS: dict[str, Setting] = {
 }
 
 
-class SavedSettings:
+class SavedSettings(AbstractContextManager["SavedSettings"]):
     """PyTorch's global settings as they are now. A `with` block ends by restoring them."""
 
     def __init__(self) -> None:
@@ -87,9 +88,6 @@ class SavedSettings:
         for name in changed:
             SETTINGS[name][1](self._values[name])
         return changed
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, *exception: object) -> None:
         self.restore()

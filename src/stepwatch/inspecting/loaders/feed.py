@@ -9,7 +9,7 @@ from stepwatch._torch.loaders import setting_of, stop_workers
 _END = object()
 
 
-class Feed:
+class Feed(Iterator[Any]):
     """Starts a new epoch whenever one ends. It stops only if the loader has no second epoch."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
@@ -18,9 +18,6 @@ class Feed:
         self._batches: Iterator[Any] | None = None
         self.workers: int = setting_of(loader, "num_workers")
         self.prefetched: int = self.workers * setting_of(loader, "prefetch_factor")
-
-    def __iter__(self) -> "Feed":
-        return self
 
     def __next__(self) -> Any:
         if self._batches is None or (batch := next(self._batches, _END)) is _END:
