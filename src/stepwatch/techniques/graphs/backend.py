@@ -45,18 +45,11 @@ class CudaGraphs:
         # "thread_local" lets a DataLoader's pin-memory thread carry on. The outer block puts the
         # current stream back, which torch.cuda.graph does not do after a failure.
         capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        with _no_collection(), self.aside(), capturing:
-            outputs = run()
+        with contextlib.ExitStack() as undo:
+            # If the garbage collector freed an older graph during a capture, CUDA would abort it.
+            if gc.isenabled():
+                undo.callback(gc.enable)
+            gc.disable()
+            with self.aside(), capturing:
+                outputs = run()
         return graph.replay, outputs
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """If the garbage collector freed an older graph during a capture, CUDA would abort it."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -1,13 +1,12 @@
 """Picking a fixed number of rows by their scores, without reading a value back to the host."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 # A score that is not finite becomes HUGE, so its row is picked and its NaN reaches the gradients.
 # A score of zero becomes TINY, so a batch of nothing but zeros is sampled evenly.
 TINY, HUGE = 1e-30, 1e30
+SELECTIONS = ("importance", "topk", "multinomial")
 
 # The rows, and the weight of each if they are weighted.
 Picked = tuple[Tensor, Tensor | None]
@@ -36,25 +35,10 @@ class Proportional:
         return rows, stretch / self.scores.index_select(0, rows)
 
 
-def _in_proportion(scores: Tensor, count: int) -> Picked:
-    return Proportional(scores).draw(count)
-
-
-def _largest(scores: Tensor, count: int) -> Picked:
-    return scores.topk(count, sorted=False).indices, None
-
-
-def _without_replacement(scores: Tensor, count: int) -> Picked:
-    return torch.multinomial(scores, count), None
-
-
-SELECTIONS: dict[str, Callable[[Tensor, int], Picked]] = {
-    "importance": _in_proportion,
-    "topk": _largest,
-    "multinomial": _without_replacement,
-}
-
-
 def select(selection: str, scores: Tensor, count: int) -> Picked:
     usable = scores.nan_to_num(nan=HUGE, posinf=HUGE).clamp_(TINY, HUGE)
-    return SELECTIONS[selection](usable, count)
+    if selection == "topk":
+        return usable.topk(count, sorted=False).indices, None
+    if selection == "multinomial":
+        return torch.multinomial(usable, count), None
+    return Proportional(usable).draw(count)

@@ -95,17 +95,13 @@ class Step:
     def run(self, scale: float) -> None:
         self.backward(self.forward()[1], scale)
 
-    def values(
-        self, scale: float, *watchers: TorchFunctionMode
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    def values(self, scale: float, wide: bool = False) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the gradients, with dropout off."""
         for module in self._modules:  # A checkpoint reruns these outside WithoutNoise.
             if isinstance(module, modules.Dropout | nn.MultiheadAttention):
                 module.training = False
         with preserved_randomness(), eagerly():
-            with contextlib.ExitStack() as stack:
-                for watcher in (WithoutNoise(), *watchers):
-                    stack.enter_context(watcher)
+            with WithoutNoise(), _InFloat64() if wide else contextlib.nullcontext():
                 outputs, loss = self.forward()
             self.backward(loss, scale)
         floats = [each for each in tensors_in(outputs) if each.is_floating_point()]
@@ -119,7 +115,7 @@ class Step:
             raise ValueError("MPS has no float64 for the reference. Pass a copy on another device.")
         try:
             with self.borrowed(_doubled), self.entered("fp32"):
-                outputs, gradients = self.values(1, _InFloat64())
+                outputs, gradients = self.values(1, wide=True)
         except torch.OutOfMemoryError as error:
             error.add_note("The float64 reference needs twice the memory. Pass half of the batch.")
             raise
