@@ -87,6 +87,78 @@ def test_a_signal_gives_a_report_and_ends_the_process_as_it_would(tmp_path, numb
     assert (process.returncode, saved(tmp_path)["steps"]) == (plain.returncode, 2)
 
 
+# A call that no signal interrupts, like a collective whose peer is gone.
+HANG = """
+import ctypes, multiprocessing, signal, threading
+
+def hang(ready):
+    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    libc.pthread_mutex_lock(mutex)
+    threading.Timer(0.5, ready).start()
+    libc.pthread_mutex_lock(mutex)
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+step()
+step()
+"""
+STUCK_REPORT = """
+from stepwatch.inspecting.watching import termination, watcher
+termination.DEADLINE = 0.1
+watcher.Watcher.stop = lambda self: hang(lambda: None)
+terminate()
+time.sleep(600)
+"""
+CHILDREN = """
+forks = multiprocessing.get_context("fork")
+for waits in [True] + [False] * 10:
+    ready = forks.Event()
+    child = forks.Process(target=hang, args=[ready.set])
+    child.start()
+    waits and ready.wait()
+    child.terminate()
+    child.join(10)
+    print(child.exitcode)
+    child.kill()
+time.sleep(1)
+"""
+OWN_HANDLER = """
+earlier = signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, earlier))
+time.sleep(1.5)
+terminate()
+time.sleep(1.5)
+print("wound down")
+"""
+
+
+def ending_of(folder, source):
+    with start(folder, HANG + source) as process:
+        try:
+            output, report = process.communicate(timeout=90)
+        finally:
+            process.kill()
+    return process.returncode, output, report
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hangs in a call of Linux's C library")
+class TestSigterm:
+    def test_it_ends_a_script_that_hangs_inside_a_call(self, tmp_path):
+        status, _, report = ending_of(tmp_path, "hang(terminate)")
+        assert (status, saved(tmp_path)["steps"]) == (-signal.SIGTERM, 2)
+        assert report.count("SIGTERM ended the run") == 1
+
+    def test_it_ends_the_script_even_if_the_report_hangs(self, tmp_path):
+        assert ending_of(tmp_path, STUCK_REPORT)[0] == -signal.SIGTERM
+
+    def test_it_ends_a_forked_child_and_not_its_parent(self, tmp_path):
+        status, output, report = ending_of(tmp_path, CHILDREN)
+        assert (status, output.split(), "SIGTERM" in report) == (0, ["-15"] * 11, False)
+
+    def test_a_scripts_own_handler_decides(self, tmp_path):
+        assert ending_of(tmp_path, OWN_HANDLER)[:2] == (0, "wound down\n")
+
+
 def test_steps_end_it_early_and_the_report_can_be_printed_again(tmp_path, capsys, monkeypatch):
     source = "try:\n  while True:\n    step()\n    time.sleep(0.2)\nfinally:\n  print('closed')"
     process = start(tmp_path, source, "--steps", "4", "--html", "run.html")

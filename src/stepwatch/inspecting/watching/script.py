@@ -17,6 +17,7 @@ from types import ModuleType, TracebackType
 from stepwatch._core import saving
 from stepwatch._core.display import printable
 from stepwatch.inspecting.watching.result import Run, run_of
+from stepwatch.inspecting.watching.termination import Termination
 from stepwatch.inspecting.watching.watcher import Enough, Watcher
 
 PATIENCE = 15  # seconds that the first rank waits for the others' results
@@ -36,7 +37,7 @@ class Script:
         self._stderr = os.dup(2)  # The script may close its own, or send it elsewhere.
         self._reporting = threading.Lock()
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._terminated)
+            Termination(lambda: self._report("SIGTERM ended the run.")).start()
         self.watcher.start(sys._getframe())
         try:
             self._execute()
@@ -86,15 +87,6 @@ class Script:
         loader = SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
         exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
-
-    def _terminated(self, *_: object) -> None:
-        if signal.getsignal(signal.SIGTERM) != self._terminated:
-            return  # Lightning, for one, calls us from a handler of its own, and then winds down.
-        # On a thread, since the signal may have come inside compiled code, which would trace us.
-        (reporter := threading.Thread(target=self._report, args=["SIGTERM ended the run."])).start()
-        reporter.join()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
 
     def _report(self, *notices: str) -> None:
         if os.getpid() != self._pid or not self._reporting.acquire(blocking=False):
