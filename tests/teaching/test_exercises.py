@@ -178,7 +178,13 @@ MISTAKES = {
         ("split(128)", "split(256)", "weights are not"),
         ("data[4096:]), labels[4096:]", "data[6000:]), labels[6000:]", "held-out losses"),
     ],
-    "worth-waiting": [(" / 3600", "", "in seconds"), (" - samples / fast", "", "Subtract")],
+    "worth-waiting": [
+        (" / 3600", "", "in seconds"),
+        (" / 3600", " / 60", "in minutes"),
+        (" - samples / fast", "", "Subtract"),
+        ("samples / slow - samples / fast", "samples / fast - samples / slow", "negative"),
+        ("samples / slow - samples / fast", "samples / (fast - slow)", "samples / rate"),
+    ],
     "largest-batch": [
         ("torch.OutOfMemoryError", "RuntimeError", "A bug"),
         ("size // 2", "size", "last size that worked"),
@@ -234,7 +240,7 @@ MISTAKES = {
     "fixed-bytes": [
         ("4 * parameters", "16 * parameters", "frozen"),
         ("12 * trained", "8 * trained", "two averages"),
-        ("12 * trained", "16 * trained", "two averages"),
+        ("12 * trained", "16 * trained", "four numbers in all"),
     ],
     "uneven-accumulation": [
         ("* len(part) / total", "/ len(parts)", "its share"),
@@ -292,6 +298,8 @@ MISTAKES = {
     "best-change": [
         ("key=gains.get", "key=speedups.get", "saves more time"),
         (" + shares[part] / speedup", " + shares[part] / speedup - 0.01", "not the gain"),
+        ("best, gains[best]", "best, 1 / gains[best]", "old time by its new"),
+        ("best, gains[best]", "best, speedups[best]", "own speed-up"),
         ("best, gains[best]", "best", "a name and a number"),
     ],
 }
