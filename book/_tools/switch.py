@@ -56,6 +56,8 @@ def cells_with_outputs(
             cells.append(cell)
             continue
         cells.append(nbformat.from_dict({**cell, "outputs": []}))
+        if _has_no_result(cell):
+            continue
         # Machines often show the same thing, which the page then holds once.
         machines: dict[str, list[Run]] = {}
         for run, view in views:
@@ -72,6 +74,11 @@ def cells_with_outputs(
                 )
             )
     return cells
+
+
+def _has_no_result(cell: Any) -> bool:
+    """Its output, "Writing train.py" or "your turn", speaks only to someone who runs the cell."""
+    return cell.source.startswith("%%writefile") or "exercise" in cell.metadata.get("tags", [])
 
 
 def html_cell(html: str) -> Any:

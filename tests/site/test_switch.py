@@ -55,6 +55,14 @@ def test_from_disk_chapter_7_opens_on_the_h200_and_the_keyboard_switches_it(visi
         page.keyboard.press("ArrowDown")
 
 
+def test_a_page_leaves_out_what_only_a_running_cell_has_to_say(visit, site):
+    page = visit((site / "notebooks/11_sweeps_and_clusters.html").as_uri())
+    text = page.inner_text("article.bd-article")
+    assert "%%writefile train.py" in text
+    assert 'check("disturbed-jobs"' in text
+    assert not re.search("Writing train.py|Write your answer", text)
+
+
 def test_a_link_or_a_reload_keeps_the_machine_and_an_unknown_one_is_ignored(visit, site):
     page = visit((site / f"{MINING}.html").as_uri() + "?machine=none#mining.saves-memory")
     expect(page.locator("#sw-machine")).to_have_value(H200)
@@ -165,7 +173,8 @@ def test_edits_and_a_cpus_recording_keep_every_gpu_output_and_mark_the_right_one
     page = visit((site / f"notebooks/{NAME}.html").as_uri())
     page.select_option("#sw-machine", gpu)
 
-    ran, present = Notebook.read(ROOT / run), Notebook.read(edited / NOTEBOOKS / run.name).code
+    ran, chapter = Notebook.read(ROOT / run), Notebook.read(edited / NOTEBOOKS / run.name)
+    present = set(chapter.code) - {cell.id for cell, _ in chapter.exercises}
     outputs = [
         (it.id, each) for it in ran.code_cells[1:] if it.id in present for each in it.outputs
     ]
