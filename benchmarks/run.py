@@ -22,8 +22,8 @@ from torch import nn
 
 import stepwatch as sw
 from stepwatch._core.display import format_estimate, format_ratio, format_seconds
-from stepwatch.inspecting.watching.watcher import Watcher
 from stepwatch.measuring.statistics import ratio_of
+from stepwatch.profiler.collect.watcher import Watcher
 
 SCRIPTS = Path(__file__).with_name("scripts")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -32,8 +32,6 @@ CLASSES = {
     "inspecting.loaders.result": "WorkerSweep Loading",
     "inspecting.throughput": "Window",
     "inspecting.monitor": "Reading",
-    "inspecting.diagnosis.result": "Diagnosis",
-    "inspecting.diagnosis.findings": "Finding",
 }
 IN_NOTEBOOKS = {
     "inspecting.verdict": "WORDS",

@@ -5,14 +5,11 @@ from typing import TYPE_CHECKING
 from stepwatch._core import lazy
 
 if TYPE_CHECKING:
-    from stepwatch.inspecting.diagnosis.diagnose import diagnose as diagnose
-    from stepwatch.inspecting.diagnosis.result import Diagnosis as Diagnosis
     from stepwatch.inspecting.loaders.result import Loading as Loading
     from stepwatch.inspecting.loaders.result import WorkerSweep as WorkerSweep
     from stepwatch.inspecting.loaders.sweep import sweep_workers as sweep_workers
     from stepwatch.inspecting.monitor import Reading as Reading
     from stepwatch.inspecting.monitor import ResourceMonitor as ResourceMonitor
-    from stepwatch.inspecting.saved import load as load
     from stepwatch.inspecting.syncs import Sync as Sync
     from stepwatch.inspecting.syncs import Syncs as Syncs
     from stepwatch.inspecting.syncs import find_syncs as find_syncs
@@ -22,9 +19,6 @@ if TYPE_CHECKING:
     from stepwatch.inspecting.traces.result import DeviceTime as DeviceTime
     from stepwatch.inspecting.traces.result import Kernel as Kernel
     from stepwatch.inspecting.traces.result import Trace as Trace
-    from stepwatch.inspecting.watching.block import watch as watch
-    from stepwatch.inspecting.watching.finding import Finding as Finding
-    from stepwatch.inspecting.watching.result import Run as Run
     from stepwatch.measuring.machine import Machine as Machine
     from stepwatch.measuring.notices import Notice as Notice
     from stepwatch.measuring.results import Comparison as Comparison
@@ -36,6 +30,12 @@ if TYPE_CHECKING:
     from stepwatch.measuring.switches import set_debug as set_debug
     from stepwatch.measuring.timing import compare as compare
     from stepwatch.measuring.timing import measure as measure
+    from stepwatch.profiler.block import watch as watch
+    from stepwatch.profiler.diagnosis.diagnose import diagnose as diagnose
+    from stepwatch.profiler.diagnosis.result import Diagnosis as Diagnosis
+    from stepwatch.profiler.result import Run as Run
+    from stepwatch.profiler.rules.finding import Finding as Finding
+    from stepwatch.profiler.saved import load as load
     from stepwatch.techniques.graphs.step import GraphedStep as GraphedStep
     from stepwatch.techniques.graphs.step import graph_step as graph_step
     from stepwatch.techniques.mining.sampler import HardSampleSampler as HardSampleSampler

@@ -84,8 +84,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from stepwatch.inspecting.watching.script import Script
-    from stepwatch.inspecting.watching.watcher import Watcher
+    from stepwatch.profiler.collect.watcher import Watcher
+    from stepwatch.profiler.script import Script
 
     _limits(options)
     if not (script := options.script[options.script[:1] == ["--"] :]):
@@ -96,7 +96,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    from stepwatch.inspecting.watching.script import read_runs
+    from stepwatch.profiler.script import read_runs
 
     print(printable(repr(run := read_runs(options.files)), keep="\n"))
     if options.json:
@@ -107,8 +107,8 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _compare(options: argparse.Namespace) -> int:
-    from stepwatch.inspecting.watching.commands import compare_commands
     from stepwatch.measuring.statistics import MIN_SAMPLES
+    from stepwatch.trials.commands import compare_commands
 
     check_margin(options.margin)
     rounds = check_count(options.rounds, "For an interval, --rounds", MIN_SAMPLES)

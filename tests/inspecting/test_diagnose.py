@@ -9,13 +9,13 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepwatch as sw
-from stepwatch.inspecting.diagnosis import experiments
-from stepwatch.inspecting.diagnosis.experiments import Evidence
-from stepwatch.inspecting.diagnosis.findings import findings_of, shares_of
 from stepwatch.inspecting.loaders import feed
 from stepwatch.inspecting.verdict import bottleneck_of
-from stepwatch.inspecting.watching.record import Record
-from stepwatch.inspecting.watching.window import window_of
+from stepwatch.profiler.collect.window import window_of
+from stepwatch.profiler.diagnosis import experiments
+from stepwatch.profiler.diagnosis.experiments import Evidence
+from stepwatch.profiler.diagnosis.findings import findings_of, shares_of
+from stepwatch.profiler.record import Record
 from tests.inspecting import made_traces as made
 
 

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 import stepwatch as sw
 from stepwatch.inspecting import throughput
-from stepwatch.inspecting.diagnosis import experiments
 from stepwatch.inspecting.loaders import feed, sweep
+from stepwatch.profiler.diagnosis import experiments
 from tests.simulated import SimulatedDevice
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)

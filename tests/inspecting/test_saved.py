@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import stepwatch as sw
-from stepwatch.inspecting.diagnosis import experiments
+from stepwatch.profiler.diagnosis import experiments
 
 VALUES = torch.randn(1000)
 

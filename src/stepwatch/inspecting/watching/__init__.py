@@ -1,4 +1,0 @@
-"""Watching a real run. Nothing here imports torch or NumPy before the script does.
-
-Both read their settings, such as OMP_NUM_THREADS, on import, and a script may set those first.
-"""

@@ -1,0 +1,1 @@
+"""Finding what makes a run slow: `stepwatch run`, `report`, `watch` and `diagnose`."""

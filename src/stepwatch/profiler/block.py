@@ -1,0 +1,40 @@
+"""`watch`: the watcher around a block of code."""
+
+import sys
+from typing import Self
+
+from stepwatch._core import display
+from stepwatch._core.arguments import check_count, check_positive
+from stepwatch.profiler.collect.watcher import Enough, Watcher
+from stepwatch.profiler.result import Run, run_of
+
+
+class watch:
+    """Watch the training inside ``with watch():``, and show the report when the block ends.
+
+    It is ``stepwatch run`` for a notebook. An exception or an interrupt still gives a report.
+
+    Args:
+        steps: Leave the block after this many optimizer steps.
+        seconds: Leave it at the first step that ends this long after the very first.
+
+    Attributes:
+        result: The ``Run``, once the block has ended.
+    """
+
+    result: Run
+
+    def __init__(self, *, steps: int | None = None, seconds: float | None = None) -> None:
+        if seconds is not None:
+            check_positive(seconds, "seconds")
+        self._limits = None if steps is None else check_count(steps, "steps"), seconds
+
+    def __enter__(self) -> Self:
+        self._watcher = Watcher("This block", *self._limits)
+        self._watcher.start(sys._getframe(1))
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> bool:
+        self.result = run_of([self._watcher.stop()])
+        display.show(self.result)
+        return kind is Enough

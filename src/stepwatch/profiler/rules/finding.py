@@ -1,0 +1,79 @@
+"""One thing that costs time, and how it is worded."""
+
+import tomllib
+from dataclasses import astuple, dataclass
+from html import escape
+from importlib import resources
+
+from stepwatch._core import display, reports
+from stepwatch._core.call_stack import Line
+from stepwatch.profiler.record import Cost, Record, by_line
+
+LARGEST_GAIN = 20  # Beyond this, the figure would be all noise.
+WORDS = tomllib.loads(resources.files(__package__).joinpath("findings.toml").read_text("utf-8"))
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that costs time."""
+
+    kind: str  #: One of :ref:`the kinds <kinds-of-finding>`, such as ``"data"`` or ``"host"``.
+    evidence: str  #: What was measured.
+    #: How much faster the loop would be if this cost nothing and all else stayed the same. None
+    #: where that was not measured.
+    max_speedup: float | None
+    advice: str  #: The next thing to try.
+    chapter: str  #: The title of the chapter that explains it.
+    filename: str | None = None  #: The innermost file on the stack that is yours, or None.
+    lineno: int | None = None  #: The line in it, or None.
+    code: str = ""  #: That line's text.
+    function: str = ""  #: The library function that it had called, if any.
+
+
+def finding(
+    name: str, share: float | None, blame: list[Cost] | Line | Record | None, **figures: object
+) -> Finding:
+    """The one that findings.toml words under this name, for a cost of this share of the time.
+
+    It is placed at the slowest of some costs, at a line, or at its pattern in a record's source.
+    """
+    words, function = WORDS[name], ""
+    if isinstance(blame, Record):
+        blame = blame.line_with(words["line"]) if "line" in words else None
+    elif isinstance(blame, list):
+        slowest = by_line(blame)[0][0] if blame else None
+        blame, function = (slowest.line, slowest.function) if slowest else (None, "")
+    evidence, advice = (words[it].format(share=share, **figures) for it in ("evidence", "advice"))
+    gain = None if share is None else gain_of(share)
+    filename, lineno, code = astuple(blame)[:3] if blame else (None, None, "")
+    kind, chapter = words.get("kind", name), words["chapter"]
+    return Finding(kind, evidence, gain, advice, chapter, filename, lineno, code, function)
+
+
+def gain_of(share: float) -> float:
+    """Amdahl's law. No share is measured to better than a thousandth."""
+    return 1 / max(1 - share, 0.001)
+
+
+def listed(findings: list[Finding]) -> reports.Marked:
+    lines, items = [], ""
+    for number, each in enumerate(findings, 1):
+        head, code = f"{each.kind}{_ceiling(each.max_speedup)}", each.code
+        place = Line(each.filename, each.lineno or 0, code=code).place if each.filename else ""
+        where = ", in ".join(filter(None, [place, each.function]))
+        where = where and f": {where}"
+        advice = f'{each.advice} See the chapter "{each.chapter}".'
+        lines += [f"{number}. {head}{where}", *[f"       {code[:90]}"] * bool(code)]
+        lines.append(display.wrapped(f"   {each.evidence} {advice}", indent="   "))
+        items += f"<li><b>{escape(head)}</b>{escape(where)}"
+        items += f'<pre style="white-space:pre-wrap">{escape(code)}</pre>' if code else "<br>"
+        items += f"{escape(each.evidence)} {escape(advice)}</li>"
+    return reports.Marked("\n".join(lines), f"<ol>{items}</ol>")
+
+
+def _ceiling(gain: float | None) -> str:
+    if gain is None or gain < 1.05:
+        return "" if gain is None else ", little to gain"
+    if gain > LARGEST_GAIN:
+        return ", nearly all of the time"
+    return f", at most {gain:.1f}× to gain"
