@@ -243,11 +243,17 @@ MISTAKES = {
         ("12 * trained", "16 * trained", "four numbers in all"),
     ],
     "uneven-accumulation": [
-        ("* len(part) / total", "/ len(parts)", "its share"),
+        ((" * len(part)", "+= len(part)"), ("", "+= 1"), "its share"),
+        ("/= total", "/= 1", "its share"),
+        ("in parts:", "in list(parts):", "reads ahead"),
         (".backward()", "", "no gradient"),
         (
-            "for part in parts:\n        (mean_loss(part) * len(part) / total)",
-            "sum(mean_loss(part) * len(part) / total for part in parts)",
+            ("total = 0", "(mean_loss(part) * len(part)).backward()", "    for weight"),
+            (
+                "total = loss = 0",
+                "loss += mean_loss(part) * len(part)",
+                "    loss.backward()\n    for weight",
+            ),
             "alive at once",
         ),
     ],
