@@ -1,15 +1,20 @@
 """The four sizes, on this machine and on stand-ins for others."""
 
+import ast
+
 import matplotlib.pyplot as plt
 import pytest
 import torch
 
+from book._tools.checkout import ROOT, find_chapters
+from book._tools.stored import Notebook
 from stepwatch.measuring.machine import Machine
 from stepwatch.teaching import chapter as module
 from stepwatch.teaching import claims, start_chapter
 
 # The compute capability, and the memory in GB.
 T4, V100, L4, A100, H100 = (7, 15.8), (7, 34), (8, 23.6), (8, 42.4), (9, 85)
+RTX_5090 = (12, 34)
 EACH = {"quick": "quick", "cpu": "cpu", "small_gpu": "small-gpu", "gpu": "large-gpu"}
 
 
@@ -50,7 +55,7 @@ def carried(chapter):
     ("gpu", "size"),
     [
         (None, "cpu"),
-        *((small, "small-gpu") for small in (T4, V100, L4)),
+        *((small, "small-gpu") for small in (T4, V100, L4, RTX_5090)),
         *((large, "large-gpu") for large in (A100, H100)),
     ],
 )
@@ -93,6 +98,37 @@ def test_the_banner_says_what_an_operator_costs(start_on):
 def test_an_unknown_size_is_refused(start_on):
     with pytest.raises(ValueError, match=r"STEPWATCH_SIZE=t4 is not a size.*small-gpu"):
         start_on(None, STEPWATCH_SIZE="t4")
+
+
+def statements_of(number, cell):
+    [path] = find_chapters(ROOT, [number])
+    [source] = [it.source for it in Notebook.read(path).code_cells if it.id == cell]
+    return ast.parse(source).body
+
+
+def reckoned_peak(number, chapter):
+    """The bytes of one training step of a chapter's GPT-2, by chapter 13's formula."""
+    [sizes] = [
+        statement.value
+        for statement in statements_of(number, "start")
+        if "VOCABULARY" in ast.unparse(statement).partition("= chapter.size(")[0]
+    ]
+    names = {"chapter": chapter, "ON_GPUS": True, "ON_A_CPU": None}
+    layers, width, vocabulary, batch_size, length = eval(ast.unparse(sizes), names)
+    exec(ast.unparse(statements_of("13", "predict-the-peak")[0]), names)
+    parameters = 12 * width**2 * layers + width * vocabulary
+    return names["predicted_peak"](parameters, layers, width, vocabulary, batch_size * length)
+
+
+@pytest.mark.parametrize("number", ["06", "13", "14", "15", "16"])
+@pytest.mark.parametrize(
+    ("gpu", "size"), [(T4, "small-gpu"), ((8, module.LARGE_GPU_BYTES / 1e9), "large-gpu")]
+)
+def test_a_step_leaves_a_quarter_of_its_smallest_card_free(start_on, number, gpu, size):
+    # The quarter is for the chapter's other tensors, for CUDA itself, and for fragmentation.
+    chapter = start_on(gpu)
+    assert chapter.size_name == size
+    assert reckoned_peak(number, chapter) <= 0.75 * gpu[1] * 1e9
 
 
 @pytest.mark.cuda

@@ -22,7 +22,9 @@ QUICK_VARIABLE = "STEPWATCH_QUICK"
 SIZE_VARIABLE = "STEPWATCH_SIZE"
 SIZES = {"quick": "quick", "cpu": "CPU", "small-gpu": "small-GPU", "large-gpu": "large-GPU"}
 # A large GPU has TF32 and this much memory, as an A100 has. A T4, an L4 and a V100 are small.
-LARGE_GPU_BYTES = 32 * 10**9
+# So is a card of 32 GB: at the large size, chapters 6, 14 and 15 hold about 30 GB of tensors,
+# and CUDA and the caching allocator need room beside them.
+LARGE_GPU_BYTES = 40 * 10**9
 QUICK_SHARE = 0.1
 
 T = TypeVar("T")
