@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 from book._tools.checkout import ROOT
 from stepwatch._core import packages
 from stepwatch.cli import main
-from stepwatch.teaching import checkup, claims
+from stepwatch.teaching import checkup
 from tests.book.runtimes import bare_python, environment
 
 
@@ -35,7 +36,8 @@ def t4(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (14 * 2**30, 15 * 2**30))
     monkeypatch.setattr(torch.cuda, "utilization", lambda: 0)
-    monkeypatch.setattr(claims, "_triton_works", lambda: True)
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: "cuda"))
+    monkeypatch.setitem(sys.modules, "triton.runtime", SimpleNamespace(driver=driver))
 
 
 def test_a_cpu_runs_every_chapter_and_is_told_what_differs(no_gpu, capsys):
@@ -62,9 +64,24 @@ def test_a_t4_lacks_only_tf32(t4, capsys):
 
 def test_a_small_card_with_no_compiler(t4, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (4 * 2**30, 4 * 2**30))
-    monkeypatch.setattr(claims, "_triton_works", lambda: False)
+    monkeypatch.setitem(sys.modules, "triton.runtime", None)
     text = report(capsys)
     assert ("may need 12 GB" in text, "in part skips do_bench" in text) == (True, True)
+    assert "It needs Linux and a C compiler." in text
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "is_too_old"),
+    [((6, 0), None, True), ((6, 1), None, True), ((7, 0), None, False), ((6, 0), "6.4", False)],
+)
+def test_a_card_that_is_too_old_for_triton_is_told_so(
+    t4, monkeypatch, capsys, capability, hip, is_too_old
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    text = report(capsys)
+    assert ("too old for Triton" in text) == is_too_old
+    assert "C compiler" not in text
 
 
 def test_a_gpu_that_fails_at_its_first_kernel(t4, monkeypatch, capsys):

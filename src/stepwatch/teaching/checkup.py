@@ -130,7 +130,7 @@ def _check_hardware(found: Checkup) -> None:
     import torch
 
     from stepwatch.measuring import machine, memory
-    from stepwatch.teaching import chapter, claims
+    from stepwatch.teaching import chapter, claims, compiler
     from stepwatch.techniques.precision import support
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -149,8 +149,8 @@ def _check_hardware(found: Checkup) -> None:
     size = chapter.SIZES[chapter.size_suited_to(device)]
     found.facts.append(("Size", f"the chapters' {size} size suits this machine"))
     found.scopes = {scope for scope in claims.SCOPES if claims.has(scope)}
-    if device.type == "cuda" and "triton" not in found.scopes:
-        found.advice.append("Triton does not work here. It needs Linux and a C compiler.")
+    if device.type == "cuda" and (reason := compiler.why_no_triton()):
+        found.advice.append(reason)
     if device.type == "cuda" and packages.missing(["pynvml"]):
         found.advice.append(f"To read an NVIDIA GPU's utilisation, run:\n{pip_line(['pynvml'])}")
 
