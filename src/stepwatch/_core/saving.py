@@ -15,6 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from stepwatch._core.quantities import check_quantities
+
 FORMAT = 1
 FileName = str | os.PathLike[str]
 
@@ -202,10 +204,19 @@ def read(path: Path, kinds: Sequence[type]) -> Any:
         raise ValueError(f"{path} holds none of {list(by_name)}. {way_out}")
     if (version := saved.get("format")) != FORMAT:
         raise ValueError(f"{path} has format {version!r}, and we read {FORMAT}. Upgrade stepwatch.")
+    kind = by_name[saved["kind"]]
     try:
-        return msgspec.convert(saved, by_name[saved["kind"]], strict=False, dec_hook=_built)
-    except msgspec.ValidationError as error:
+        result: Any = msgspec.convert(saved, kind, strict=False, dec_hook=_built)
+        check_quantities(result)
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}. Save the result again.") from None
+    try:
+        repr(result)  # Each field may be sound, and one still be empty or name what is not there.
+    except (LookupError, ArithmeticError, ValueError) as error:
+        raise ValueError(
+            f"{path} is damaged: its fields do not fit together ({error}). Save the result again."
+        ) from None
+    return result
 
 
 def _plain(value: Any) -> Any:
@@ -228,4 +239,12 @@ def _built(kind: Any, value: Any) -> Any:
 
     if hasattr(kind, "_from_saved"):
         return kind._from_saved(value)
-    return np.array(value, np.int64).reshape(-1, 2)
+    # They count from the middle of a trace, so only their lengths cannot be negative.
+    problem = "Expected pairs of whole nanoseconds, with no end before its start"
+    try:
+        spans = np.array(value, np.int64).reshape(-1, 2)
+    except (OverflowError, TypeError, ValueError):
+        raise ValueError(problem) from None
+    if (spans[:, 1] < spans[:, 0]).any():
+        raise ValueError(problem)
+    return spans

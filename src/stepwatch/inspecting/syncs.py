@@ -89,7 +89,9 @@ class Syncs(reports.Report, list[Sync]):
     def _from_saved(cls, saved: dict[str, Any]) -> "Syncs":
         import msgspec  # Most chapters run without it.
 
-        return cls(msgspec.convert(saved["found"], list[Sync]), saved["method"])
+        if not isinstance(saved, dict) or saved.get("method") not in LIMITS:
+            raise ValueError(f"Expected an object whose `method` is one of {list(LIMITS)}")
+        return cls(msgspec.convert(saved.get("found"), list[Sync]), saved["method"])
 
 
 def _as_code(code: str) -> str:
