@@ -119,3 +119,60 @@ def test_a_runs_rate_is_its_samples_over_its_time():
         "seconds": 4,
         "memory_gib": 2,
     }
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"metrics": {"samples_per_second": "x"}}, "`samples_per_second` is 'x', and must be a"),
+        ({"metrics": {"samples_per_second": -1}}, "`samples_per_second` is -1"),
+        ({"metrics": {"samples_per_second": float("nan")}}, "`samples_per_second` is nan"),
+        ({"metrics": {"samples_per_second": 1, "status": 1}}, "`status` has the name of another"),
+        ({"metrics": {}}, "`samples_per_second` is missing"),
+        ({"metrics": [1]}, "`metrics` is [1], and must be an object"),
+        ({"settings": {"workers": [1]}}, "`workers` is [1], and must be a whole number"),
+        ({"machine": {"hardware": 3}}, "`hardware` is 3, and must be text"),
+        ({"experiment": None}, "`experiment` is None, and must be text"),
+        ({"task": "0"}, "`task` is '0'"),
+        ({"tasks": True}, "`tasks` is True"),
+        ({"tasks": 10**30}, "too large"),
+        ({"started": "noon"}, "`started` is 'noon'"),
+    ],
+)
+def test_a_wrong_field_makes_only_its_own_job_unreadable(tmp_path, damage, cause):
+    write(tmp_path, "0")
+    write(tmp_path, "1")
+    results.update(tmp_path / "1/result-0.json", **damage)
+    found = results.gather(tmp_path)
+    assert found.jobs()["status"].tolist() == ["ok", "unreadable"]
+    good, bad = repr(found).splitlines()
+    assert good.endswith("10.0 samples/s")
+    assert cause in bad
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("[" * 10**5, "nested too deeply"), ("{", "cut short")], ids=["deep", "cut"]
+)
+def test_a_file_that_cannot_be_parsed_is_a_row_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "result-0.json").write_text(text)
+    assert f"unreadable. result-0.json: It is {cause}" in repr(results.gather(tmp_path))
+
+
+def test_a_job_that_failed_for_a_wrong_setting_keeps_its_own_reason(tmp_path):
+    write(tmp_path, "0", workers=1)
+    write(tmp_path, "1", status="failed", workers=[1, 2])
+    results.update(tmp_path / "1/result-0.json", reason="workers must be a number.")
+    assert "workers=[1, 2]: failed. workers must be a number." in repr(results.gather(tmp_path))
+
+
+def test_a_job_that_diverged_keeps_its_rate(tmp_path):
+    write(tmp_path, "0")
+    metrics = {"samples_per_second": 5.0, "held_out_loss": float("nan")}
+    results.update(tmp_path / "0/result-0.json", metrics=metrics)
+    assert repr(results.gather(tmp_path)).endswith("5.00 samples/s")
+
+
+def test_a_whole_number_may_have_a_point(tmp_path):
+    write(tmp_path, "0", tasks=1.0, workers=1.0)
+    write(tmp_path, "1", workers=2)
+    assert repr(results.gather(tmp_path)).startswith("one, workers=1: 10.0 samples/s")

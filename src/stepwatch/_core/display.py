@@ -101,6 +101,8 @@ def badge(text: str, tone: str) -> str:
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns, with control characters spelt out before the cells are measured."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -123,6 +125,7 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def wrapped(text: str, indent: str = "") -> str:
+    text = printable(text, keep="\n")
     return textwrap.fill(
         text, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from stepwatch._core.display import notebook_shell
+from stepwatch._core.display import notebook_shell, printable
 
 QUIET_SECONDS = 2.5  # so that a default budget shows it only when it stretches
 REFRESH_SECONDS = 0.5
@@ -24,7 +24,7 @@ class Progress:
         if elapsed < self._next_refresh:
             return
         self._next_refresh = elapsed + REFRESH_SECONDS
-        line = f"stepwatch: {phase}, {elapsed:.0f} s of about {self._budget:g} s"
+        line = f"stepwatch: {printable(phase)}, {elapsed:.0f} s of about {self._budget:g} s"
         if self._display is not None:
             self._display.update({"text/plain": line}, raw=True)
         elif notebook_shell():

@@ -51,12 +51,17 @@ def bottleneck(name: str, evidence: str, *parts: Marked) -> Marked:
     return Marked(f"{text}\n", html)
 
 
+def new_frame(data: Any, **options: Any) -> DataFrame:
+    """What every ``to_frame`` calls in place of `pd.DataFrame`: its CSV holds no formula."""
+    from stepwatch._core.frames import Frame
+
+    return Frame(data, **options)
+
+
 def frame_of(kind: type, rows: Iterable[Any]) -> DataFrame:
     """A column for each field of the dataclass `kind`, even if there are no rows."""
-    import pandas as pd
-
     columns = [field.name for field in fields(kind)]
-    return pd.DataFrame([asdict(row) for row in rows], columns=columns)
+    return new_frame([asdict(row) for row in rows], columns=columns)
 
 
 class Report:
@@ -69,8 +74,10 @@ class Report:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        notices = (f"Notice: {notice}" for notice in getattr(self, "notices", ()))
-        return "\n".join(filter(None, [self._body(), self._footer(), *notices]))
+        notices = (display.printable(f"Notice: {each}") for each in getattr(self, "notices", ()))
+        text = "\n".join(filter(None, [self._body(), self._footer(), *notices]))
+        # Names, paths and lines of code are the user's, and a terminal would obey their escapes.
+        return display.printable(text, keep="\n")
 
     def _repr_html_(self) -> str:
         notices = (f"<b>Notice:</b> {escape(str(each))}" for each in getattr(self, "notices", ()))

@@ -54,9 +54,7 @@ class Measurement(Timing, Saveable):
 
     def to_frame(self) -> DataFrame:
         """One row per block: its ``seconds`` per call, and ``device_seconds`` if asked for."""
-        import pandas as pd
-
-        frame = pd.DataFrame({"seconds": self.samples}).rename_axis("block")
+        frame = reports.new_frame({"seconds": self.samples}).rename_axis("block")
         return frame.assign(device_seconds=self.device_samples) if self.device_samples else frame
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -109,8 +107,6 @@ class Comparison(reports.Lookup[str, Variant], Saveable):
         The columns are ``median``, ``speedup``, the interval's ``low`` and ``high``, ``verdict``,
         and if they were asked for, ``device_median`` and ``peak_memory``.
         """
-        import pandas as pd
-
         rows = [
             {
                 "median": variant.median,
@@ -123,7 +119,7 @@ class Comparison(reports.Lookup[str, Variant], Saveable):
             }
             for variant in self.values()
         ]
-        frame = pd.DataFrame(rows, index=pd.Index(list(self), name="variant"))
+        frame = reports.new_frame(rows, index=list(self)).rename_axis("variant")
         return frame.dropna(axis="columns", how="all")
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -155,4 +151,4 @@ class Comparison(reports.Lookup[str, Variant], Saveable):
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -85,7 +85,8 @@ class Claim:
 
     def __repr__(self) -> str:
         findings = f" {self.findings}." if self.findings else ""
-        return f"[{self.label}] {self.text}{findings} ({self.kind} claim {self.id})"
+        line = f"[{self.label}] {self.text}{findings} ({self.kind} claim {self.id})"
+        return display.printable(line)
 
     def html(self) -> str:
         findings = f"{escape(self.findings)} · " if self.findings else ""

@@ -67,7 +67,7 @@ class Trace(reports.Report):
         return {"format": FORMAT} | {name: it for name, it in plain.items() if name[0] != "_"}
 
     def to_frame(self) -> DataFrame:
-        """One row per entry of ``top_kernels``. A spreadsheet may take a name for a formula."""
+        """One row per entry of ``top_kernels``."""
         return frame_of(Kernel, self.top_kernels)
 
     def plot(self, ax: Axes | None = None, *, step: int | None = None) -> Axes:
@@ -104,7 +104,8 @@ class Trace(reports.Report):
             for kernel in self.top_kernels[:SHOWN_KERNELS]
         ]
         head = ["top kernels" if self.devices else "top operators", "time", "calls"]
-        tables += [[head, *rows]] * bool(rows)
+        if rows:
+            tables.append([head, *rows])
         return reports.bottleneck(self.bottleneck, self.evidence, *map(reports.table, tables))
 
     def _footer(self) -> str:

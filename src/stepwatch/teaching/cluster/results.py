@@ -1,15 +1,17 @@
 """Each task's result file, and all of them as one table or figure."""
 
 import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stepwatch._core.display import significant
-from stepwatch._core.reports import DataFrame, Figure
+from stepwatch._core.display import printable, significant
+from stepwatch._core.reports import DataFrame, Figure, new_frame
 from stepwatch._core.saving import write_whole
+from stepwatch.teaching.cluster.rows import row_of
 
 FORMAT, NAME = 1, "result-*.json"
 SETTINGS = ["algorithm", "data", "batch_size", "workers", "cores", "device", "gres", "tasks"]
@@ -26,7 +28,12 @@ ADDED = [
 
 
 def read(path: Path) -> dict[str, Any]:
-    saved = json.loads(path.read_bytes())
+    try:
+        saved = json.loads(path.read_bytes())
+    except RecursionError:
+        raise ValueError("It is nested too deeply to be a result. Run the job again.") from None
+    except ValueError as error:
+        raise ValueError(f"It is cut short, or is not JSON ({error}). Run the job again.") from None
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise ValueError(f"It is not a result of format {FORMAT}. Upgrade stepwatch.")
     return saved
@@ -93,9 +100,11 @@ class Results:
             for ax, (name, jobs) in zip(axes[:, 0], panels.items(), strict=True):
                 rates = jobs["samples_per_second"].fillna(0)
                 bars = ax.barh(range(len(jobs)), rates, 0.7, color=style.SKY)
-                ax.bar_label(bars, [_note(job) for job in jobs.itertuples()], padding=3, size=8.5)
-                ax.set_yticks(range(len(jobs)), _labels(jobs), parse_math=False)
-                ax.set_title(str(name), parse_math=False)
+                notes = [_note(job) for job in jobs.itertuples()]
+                ax.bar_label(bars, notes, padding=3, size=8.5, parse_math=False)
+                labels = [printable(label) for label in _labels(jobs)]
+                ax.set_yticks(range(len(jobs)), labels, parse_math=False)
+                ax.set_title(printable(name), parse_math=False)
                 ax.set(xlim=(0, 1.7 * (rates.max() or 1)), ylim=(len(jobs) - 0.5, -0.5))
                 if not rates.max():
                     ax.set_xticks([])
@@ -104,49 +113,47 @@ class Results:
 
     def __repr__(self) -> str:
         jobs = self.jobs()
-        return "\n".join(
-            f"{job.experiment}, {label}: "
-            + (
-                f"{significant(job.samples_per_second)} samples/s"
-                if job.status == "ok"
-                else f"{job.status}. {job.reason}"
-            )
-            for job, label in zip(jobs.itertuples(), _labels(jobs), strict=True)
-        )
+        lines = []
+        for job, label in zip(jobs.itertuples(), _labels(jobs), strict=True):
+            if job.status == "ok":
+                outcome = f"{significant(job.samples_per_second)} samples/s"
+            else:
+                outcome = f"{job.status}. {job.reason}"
+            lines.append(printable(f"{job.experiment}, {label}: {outcome}"))
+        return "\n".join(lines)
 
 
 def gather(folder: str | os.PathLike[str]) -> Results:
     """Read every result under the folder. A damaged one becomes a row that says so."""
-    import pandas as pd
-
     rows = [_row(path, Path(folder)) for path in Path(folder).rglob(NAME)]
     if not rows:
         raise ValueError(
             f"{folder} holds no {NAME}. Name the sweep's folder, once a job has begun."
         )
-    frame = pd.DataFrame(rows)
-    frame = frame.reindex(columns=[*dict.fromkeys([*COLUMNS, *METRICS, *frame])])
-    # In the order of their launches, which name the folders.
-    order = frame["job"].map(lambda job: [part.zfill(9) for part in job.split("/")[-2:]])
-    frame = frame.assign(order=order.map(tuple)).sort_values(["order", "task"])
-    return Results(frame.drop(columns="order").reset_index(drop=True))
+    frame = new_frame(sorted(rows, key=_launch_order))
+    return Results(frame.reindex(columns=[*dict.fromkeys([*COLUMNS, *METRICS, *frame])]))
+
+
+def _launch_order(row: dict[str, Any]) -> tuple[list[str], float]:
+    """A job's folder is named by its sweep's time and its own number."""
+    folders = [part.zfill(9) for part in row["job"].split("/")[-2:]]
+    return folders, row.get("task", math.inf)
 
 
 def _row(path: Path, folder: Path) -> dict[str, Any]:
-    job = {"job": path.parent.relative_to(folder).as_posix()}
+    job = path.parent.relative_to(folder).as_posix()
     try:
         saved = read(path)
-        own = {name: saved[name] for name in ("experiment", "task", "tasks", "gres", "status")}
-        own |= {name: saved.get(name) for name in OUTCOME}
-        hardware = {"hardware": saved.get("machine", {}).get("hardware")}
-        settings = {name: saved["settings"].get(name) for name in SETTINGS}
-        return {**job, **settings, **own, **hardware, **saved.get("metrics", {})}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        return job | {
-            "experiment": "unknown",
-            "status": "unreadable",
-            "reason": f"{path.name}: {error}",
-        }
+    except (OSError, ValueError) as error:
+        return _unreadable(job, f"{path.name}: {error}")
+    try:
+        return {"job": job, **row_of(saved)}
+    except ValueError as error:
+        return _unreadable(job, f"{path.name}: {error}. Run the job again.")
+
+
+def _unreadable(job: str, reason: str) -> dict[str, Any]:
+    return {"job": job, "experiment": "unknown", "status": "unreadable", "reason": reason}
 
 
 def _labels(jobs: DataFrame) -> list[str]:
@@ -165,6 +172,6 @@ def _labels(jobs: DataFrame) -> list[str]:
 
 def _note(job: Any) -> str:
     if job.status != "ok":
-        return str(job.status)
+        return printable(job.status)
     note = f"{significant(job.samples_per_second)} ({job.waiting_share:.0%} waiting"
     return note + (f", loss {job.held_out_loss:.2f})" if job.held_out_loss > 0 else ")")
