@@ -30,6 +30,8 @@ IGNORED = re.compile(r"python_function|trace|overhead|.*_sync|gpu_user_annotatio
 REPAIRED = "The file was not valid JSON. Its broken values were mended; no time changed."
 # In a live profile: a Python frame, or the profiler's or the driver's own housekeeping.
 NO_OPERATOR = re.compile(r"<|nn\.Module: |.*\(\d+\): |.* (Request|Loading|Full|Flush)$")
+LIST_OF_EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
+SEAM_OF_LISTS = re.compile(rb'\}\s*\]\s*\[\s*\{\s*"')
 # Microseconds from the middle event. Beyond a day lies a missing timestamp, written as zero.
 FARTHEST = 86_400 * 10**6
 
@@ -144,7 +146,12 @@ def _category_of(event: Any, on_gpu: bool) -> str | None:
 def _document_in(content: bytes, path: Path) -> tuple[Document | list[Event], list[str]]:
     try:
         return _decoded(content, path), []
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, files.TraceError) as error:
+        # Before any repair, which could take the seam for part of a name and keep one half.
+        if _holds_several_traces(content):
+            raise files.written_twice(path) from None
+        if isinstance(error, files.TraceError):
+            raise
         if "truncated" in str(error):  # Repairing takes far longer than reading, and cannot help.
             raise files.truncated(path) from None
     text = repaired(content)
@@ -152,6 +159,12 @@ def _document_in(content: bytes, path: Path) -> tuple[Document | list[Event], li
         return _decoded(text, path), [REPAIRED]
     except msgspec.DecodeError as error:
         raise _explained(error, text, path) from None
+
+
+def _holds_several_traces(content: bytes) -> bool:
+    if content[: files.EDGE].lstrip().startswith(b"["):  # Older traces are bare lists of events.
+        return SEAM_OF_LISTS.search(content) is not None
+    return len(LIST_OF_EVENTS.findall(content)) > 1
 
 
 def _decoded(text: bytes | str, path: Path) -> Document | list[Event]:

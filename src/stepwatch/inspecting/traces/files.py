@@ -14,6 +14,7 @@ SMALL, CHUNK, EDGE = 2**26, 2**22, 2**12
 EXPORT = "Give the file that torch.profiler's export_chrome_trace wrote."
 OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a PyTorch checkpoint",
+    b"\x1f\x8b": "compressed twice, which `gunzip` would undo",
     b"SQLite": "an SQLite database, such as an export from Nsight Systems",
     b"NVIDIA": "an Nsight report",
     b"\x80": "a pickle, such as a memory snapshot",
@@ -65,6 +66,13 @@ def _checked(stream: io.BufferedIOBase, path: Path, max_bytes: int) -> bytes:
     del start
     stream.seek(0)
     return stream.read(size)
+
+
+def written_twice(path: Path) -> TraceError:
+    return TraceError(
+        f"{path} holds more than one trace: it was written twice, or several were joined. "
+        "Export each trace to a file of its own, with one name for each rank and cycle."
+    )
 
 
 def truncated(path: Path) -> TraceError:
