@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,11 +65,27 @@ def commit_of(root: Path) -> dict[str, str | bool | None]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Leave either the old file or the whole new one, whatever happens meanwhile."""
+    """Leave either the old file or the whole new one, whatever happens meanwhile.
+
+    A link is followed, a pipe is written into, and a file keeps its mode and, if it can, its owner.
+    The package's `write_whole` does more, but a node writes before the package is installed.
+    """
+    if path.exists() and not path.is_file():
+        path.write_bytes(content)
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
+    earlier = path.stat() if path.exists() else None
+    if earlier and not earlier.st_mode & 0o222:
+        raise BookError(f"{path} is read-only. Make it writable, or remove it.")
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
+        draft.touch(0o600 if earlier else 0o666)
         with draft.open("wb") as file:
+            if earlier:
+                with contextlib.suppress(OSError, AttributeError):  # Windows has no chown.
+                    os.chown(draft, earlier.st_uid, earlier.st_gid)
+                shutil.copymode(path, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

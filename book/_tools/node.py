@@ -233,6 +233,8 @@ def main() -> None:
             print(f"== stopped: {job.steps['stopped']}", file=sys.stderr)
         try:
             job.pack()
+        except BookError as error:
+            sys.exit(str(error))
         except OSError as error:
             sys.exit(f"Cannot write {destination}: {error.strerror}. Give another folder.")
     if left := [name for name in job.steps if job.steps[name] != OK and name != "stopped"]:

@@ -21,6 +21,7 @@ from book._tools.reader_run import run_from
 from book._tools.records import Record, parse_record, read_records, record_of, record_path
 from book._tools.runs import run_of
 from book._tools.stored import ORIGIN, Notebook
+from stepwatch._core.display import printable
 
 LOGS = Path("_build/node-logs")
 NOT_KEPT = "the book keeps its run, which is the same, later, or of newer code"
@@ -33,15 +34,16 @@ def take_in_notebook(path: Path, root: Path) -> None:
     chapter, record, executed = run_from(Notebook.read(path), root)
     hardware = record["hardware"]
     if not keep(root, chapter, record, executed):
-        print(f"{chapter.name} on {hardware}: {NOT_KEPT}.")
+        _say(f"{chapter.name} on {hardware}: {NOT_KEPT}.")
         return
     verdicts = Counter(claim.verdict for claim in executed.claims)
-    print(f"{chapter.name} on {hardware}:", ", ".join(f"{v}: {n}" for v, n in verdicts.items()))
+    counts = ", ".join(f"{verdict}: {count}" for verdict, count in verdicts.items())
+    _say(f"{chapter.name} on {hardware}: {counts}")
     if run_of(executed, chapter).earlier:
-        print("The chapter has changed since that copy was made, so some outputs will be marked.")
+        _say("The chapter has changed since that copy was made, so some outputs will be marked.")
     for blemish in executed.blemishes():
-        print(f"Note: {blemish}")
-    print(f"Please contribute {record_path(RECORDS, hardware)}, and the new file in {RUNS}.")
+        _say(f"Note: {blemish}")
+    _say(f"Please contribute {record_path(RECORDS, hardware)}, and the new file in {RUNS}.")
 
 
 def take_in(path: Path, root: Path) -> bool:
@@ -64,13 +66,13 @@ def take_in(path: Path, root: Path) -> bool:
     runs = _each_run(records, notebooks)
 
     for step, outcome in steps.items():
-        print(f"On the node, {step}: {outcome}")
+        _say(f"On the node, {step}: {outcome}")
     for content, log in (each for each in ending(".log") if each[1].parent.name == "logs"):
         write_atomically(root / LOGS / log.parents[1].relative_to(path) / log.name, content)
     for name, record, notebook in runs:
         done = _keep(root, chapters[name], record, notebook) if name in chapters else NO_CHAPTER
-        print(f"{name} on {record['hardware']}: {done}")
-    print(f"The logs are in {LOGS}.")
+        _say(f"{name} on {record['hardware']}: {done}")
+    _say(f"The logs are in {LOGS}.")
     return all(outcome == "ok" for outcome in steps.values())
 
 
@@ -99,6 +101,11 @@ def _keep(root: Path, chapter: Notebook, record: Record, executed: Notebook | No
     return done + "".join(f"\n  Note: {problem}" for problem in executed.problems())
 
 
+def _say(text: str) -> None:
+    """It quotes somebody else's file, whose escapes a terminal would obey."""
+    print(printable(text, keep="\n"))
+
+
 def _is_notebook(path: Path) -> bool:
     """By its content if need be, since browsers and people rename files."""
     with contextlib.suppress(OSError), path.open("rb") as file:
@@ -119,7 +126,7 @@ def main() -> None:
         elif not take_in(path, options.root):
             sys.exit("Some steps did not finish on the node. What did finish has been taken in.")
     except BookError as error:
-        sys.exit(str(error))
+        sys.exit(printable(str(error), keep="\n"))
 
 
 if __name__ == "__main__":
