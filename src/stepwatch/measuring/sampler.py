@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
@@ -16,6 +16,7 @@ from stepwatch.measuring.budget import Budget
 from stepwatch.measuring.devices import Device, accelerators_in_use, checked_device, wait_for
 from stepwatch.measuring.memory import check_no_profiler, peak_memory_of
 from stepwatch.measuring.switches import Switches, active_switches
+from stepwatch.measuring.team import Team
 
 # Short blocks keep the two halves of a pair close in time, and few of them meet an interruption.
 SHORTEST_BLOCK = 0.002
@@ -33,12 +34,20 @@ MOST_CALLS = 10**6
 CALLS_UNWATCHED = 16
 # It is given up once it has overrun by this share of the budget, and would do so again.
 OVERRUN_SHARE = 0.05
+# However slowly the ranks of a job agree, their blocks are short enough for this many rounds.
+FEWEST_TEAM_ROUNDS = 20
+# In a distributed job, up to this many calls are made one by one, to see if they communicate.
+MOST_SINGLE_CALLS = 1000
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class _Slowed(Exception):
     """A function has become so much slower that its block would not end within the budget."""
+
+
+class _Communicated(Exception):
+    """A function has communicated for the first time, so its ranks must begin again together."""
 
 
 @dataclass
@@ -50,6 +59,7 @@ class Subject:
     context: Context = contextlib.nullcontext
     first_call: float = math.nan
     calls: int = 1
+    calls_made: int = 0  # in all the blocks so far
     samples: list[float] = field(default_factory=list)
     device_samples: list[float] = field(default_factory=list)
     peak_memory: int | None = None
@@ -67,6 +77,7 @@ class Options:
     block_seconds: float | None = None
     device_time: bool = False
     peak_memory: bool = False
+    ranks: Iterable[int] | None = None
 
     def __post_init__(self) -> None:
         if self.block_seconds is not None:
@@ -78,49 +89,110 @@ class Options:
 
 
 class Sampler:
-    """Fills in subjects. `switches` then holds each state that the debug switches were seen in."""
+    """Fills in subjects. `switches` then holds each state that the debug switches were seen in.
+
+    The ranks of a `team` must make the same calls. So each choice of what to call next rests only
+    on what they share: the times that `_block` returns, `_elapsed`, and the seed of `_random`.
+    """
 
     def __init__(self, subjects: Sequence[Subject], options: Options) -> None:
         self.subjects, self._options = subjects, options
         named = options.device
         self.devices = accelerators_in_use() if named is None else [checked_device(named)]
         self.switches: list[Switches] = [active_switches()]
+        self.team = Team(options.ranks)
         self.sampling_seconds = 0.0
         self._event_device: torch.device | None = None
         self._settings = SavedSettings()
-        self._shuffle = Random().shuffle
+        self._random = Random()
         self._target = self._overrun = math.inf
+        self._start = 0.0
+        self._elapsed = 0.0  # from the start of the budget to the end of the latest block
 
     def run(self) -> None:
-        budget, seconds = self._options.budget, self._options.budget.seconds
-        with contextlib.closing(Progress(seconds)) as progress:
+        with self.team, contextlib.closing(Progress(self._options.budget.seconds)) as progress:
             for subject in self.subjects:
                 self._first_call(subject)
             if self._options.device_time:
                 self._event_device = self._only_cuda_device()
-            # The budget starts here, because a first call may compile for minutes.
-            start = time.perf_counter()
-            target = self._options.block_seconds or max(
-                SHORTEST_BLOCK, seconds / (MOST_ROUNDS * len(self.subjects))
-            )
-            self._target = max(target, CLOCK_COST_FACTOR * self._clock_cost())
-            self._overrun = max(OVERRUN_SHARE * seconds, MOST_GROWTH * self._target)
-            while True:
-                with contextlib.suppress(_Slowed):
-                    self._warm_up(self._target, start, WARM_UP_SHARE * seconds, progress)
-                    deadline = max(start + seconds, time.perf_counter() + SAMPLING_SHARE * seconds)
-                    self._take_rounds(budget, start, deadline, progress)
-                    break
-                if time.perf_counter() > start + seconds:  # It may be slow in long stretches.
-                    self._overrun = math.inf
-                for subject in self.subjects:
-                    subject.calls, subject.samples, subject.device_samples = 1, [], []
+            self.team.form_if_communicated()
+            try:
+                self._sample(progress)
+            except _Communicated:
+                self._forget_blocks()
+                self._sample(progress)
         self.switches.append(active_switches())
         if self._options.peak_memory:  # After the timing, since tracing slows a call down.
             for subject in self.subjects:
                 with self._running(subject):
                     subject.peak_memory = peak_memory_of(subject.fn)
                     self._wait()
+
+    def _sample(self, progress: Progress) -> None:
+        seconds = self._options.budget.seconds
+        if self.team.ranks:
+            self._agree_on_the_plan()
+        # The budget starts here, because a first call may compile for minutes.
+        self._start, self._elapsed = time.perf_counter(), 0.0
+        self._target = self._block_seconds()
+        self._overrun = max(OVERRUN_SHARE * seconds, MOST_GROWTH * self._target)
+        # A step that accumulates gradients communicates only every few calls. With one call in
+        # each block, every rank notices that after the same call.
+        for _ in range(MOST_SINGLE_CALLS):
+            if not self.team.is_watching or self._elapsed > WARM_UP_SHARE * seconds:
+                break
+            for subject in self.subjects:
+                self._block(subject)
+        warm_at = self._elapsed + WARM_UP_SHARE * seconds
+        while True:
+            with contextlib.suppress(_Slowed):
+                self._warm_up(warm_at, progress)
+                deadline = max(seconds, self._elapsed + SAMPLING_SHARE * seconds)
+                self._take_rounds(deadline, progress)
+                return
+            if self._elapsed > seconds:  # It may be slow in long stretches.
+                self._overrun = math.inf
+            self._forget_blocks()
+
+    def _forget_blocks(self) -> None:
+        for subject in self.subjects:
+            subject.calls, subject.samples, subject.device_samples = 1, [], []
+
+    def _agree_on_the_plan(self) -> None:
+        options = self._options
+        request = {
+            "variants": [subject.name for subject in self.subjects],
+            "seconds": float(options.budget.seconds),
+            "min_rounds": options.budget.rounds,
+            "longest budget": options.budget.limit,
+            "peak_memory": bool(options.peak_memory),
+        }
+        requests = self.team.gather(request)
+        for name in request:
+            values = [each[name] for each in requests]
+            if any(value != values[0] for value in values):
+                raise ValueError(
+                    f"Ranks {list(self.team.ranks)} measure together, and differ in their {name}: "
+                    f"{values}. Pass the same arguments on each."
+                )
+        calls = self.team.gather([subject.calls_made for subject in self.subjects])
+        if any(each != calls[0] for each in calls):
+            raise RuntimeError(
+                "The function communicates so rarely that the ranks had made different numbers of "
+                f"calls before it did. Pass ranks={list(self.team.ranks)}, and they will agree "
+                "from the first call."
+            )
+        self._random.seed(self.team.gather(self._random.getrandbits(64))[0])
+
+    def _block_seconds(self) -> float:
+        seconds_each = self._options.budget.seconds / len(self.subjects)
+        target = self._options.block_seconds or max(SHORTEST_BLOCK, seconds_each / MOST_ROUNDS)
+        target = max(target, CLOCK_COST_FACTOR * _cost_of(self._wait))
+        if self.team.ranks:
+            # Ranks start a block up to one exchange apart, and the first one times that gap.
+            hides_gap = CLOCK_COST_FACTOR * _cost_of(lambda: self.team.gather(None))
+            target = max(target, min(hides_gap, seconds_each / FEWEST_TEAM_ROUNDS))
+        return self.team.largest(float(target))[0]
 
     def _wait(self) -> None:
         if self._options.synchronize:
@@ -150,20 +222,12 @@ class Sampler:
             )
         return found[0]
 
-    def _clock_cost(self) -> float:
-        costs = []
-        for _ in range(5):
-            start = time.perf_counter()
-            self._wait()
-            costs.append(time.perf_counter() - start)
-        return max(min(costs), time.get_clock_info("perf_counter").resolution)
-
-    def _warm_up(self, target: float, start: float, seconds: float, progress: Progress) -> None:
-        """Run for `seconds`, and on until each subject's block lasts about `target`."""
+    def _warm_up(self, until: float, progress: Progress) -> None:
+        """Run up to that time, and on until each subject's block lasts about `_target`."""
         readings: list[list[tuple[int, float]]] = [[] for _ in self.subjects]
         unsized = set(range(len(self.subjects)))
-        while unsized or time.perf_counter() - start < seconds:
-            warming = time.perf_counter() - start < seconds
+        while unsized or self._elapsed < until:
+            warming = self._elapsed < until
             for index in range(len(self.subjects)) if warming else sorted(unsized):
                 subject = self.subjects[index]
                 elapsed, _ = self._block(subject)
@@ -176,49 +240,64 @@ class Sampler:
                 # The quickest of the latest readings, since an interruption only adds time. Much
                 # smaller blocks do not count: they may have missed work that comes now and then.
                 quickest = min(t for calls, t in readings[index][-3:] if 2 * calls >= subject.calls)
-                wanted = math.ceil(round(target / quickest, 6)) if quickest > 0 else MOST_CALLS
+                wanted = MOST_CALLS
+                if quickest > 0:
+                    wanted = math.ceil(round(self._target / quickest, 6))
                 wanted = max(1, min(wanted, MOST_CALLS))
                 if elapsed > 0 and wanted <= 2 * subject.calls:
                     unsized.discard(index)
                 else:
                     unsized.add(index)
                 subject.calls = min(wanted, MOST_GROWTH * subject.calls)
-                progress.update(time.perf_counter() - start, "warming up")
+                progress.update(self._elapsed, "warming up")
         # Close rivals get the same block, so that a block's fixed costs weigh the same on both.
         sizes = [subject.calls for subject in self.subjects]
         for subject in self.subjects:
             subject.calls = max(size for size in sizes if size <= 2 * subject.calls)
 
-    def _take_rounds(
-        self, budget: Budget, start: float, deadline: float, progress: Progress
-    ) -> None:
-        order = list(self.subjects)
-        first = time.perf_counter()
+    def _take_rounds(self, deadline: float, progress: Progress) -> None:
+        budget, order = self._options.budget, list(self.subjects)
+        first = self._elapsed
         rounds = 0
         while True:
             # A fresh order each round, so that drift in the machine's speed hits all alike.
-            self._shuffle(order)
-            began = time.perf_counter()
+            self._random.shuffle(order)
+            began = self._elapsed
             goal = f" of at least {budget.rounds}" if rounds < budget.rounds > 1 else ""
             for subject in order:
                 elapsed, on_device = self._block(subject)
                 subject.samples.append(elapsed / subject.calls)
-                if on_device is not None:
+                if self._event_device:
                     subject.device_samples.append(on_device / subject.calls)
-                progress.update(time.perf_counter() - start, f"round {rounds + 1}{goal}")
+                progress.update(self._elapsed, f"round {rounds + 1}{goal}")
             rounds += 1
-            now = time.perf_counter()
+            now = self._elapsed
             self.sampling_seconds = now - first
             pace = self.sampling_seconds / rounds
-            needed = now - start + (budget.rounds - rounds) * max(pace, now - began)
+            needed = now + (budget.rounds - rounds) * max(pace, now - began)
             # Rounds that could not reach the count in time would give no interval either.
             if rounds < budget.rounds and needed <= budget.limit:
                 progress.expect(needed)
             elif now + pace > deadline:
                 return
 
-    def _block(self, subject: Subject) -> tuple[float, float | None]:
-        """Seconds for one block of calls: by the host's clock, and by CUDA events if asked."""
+    def _block(self, subject: Subject) -> tuple[float, float]:
+        """Seconds for one block of calls on the slowest rank: by the host and by CUDA events."""
+        on_host, on_device, has_slowed = self._block_on_this_rank(subject)
+        subject.calls_made += subject.calls
+        if self.team.form_if_communicated():
+            raise _Communicated
+        on_host, on_device, any_slowed, self._elapsed = self.team.largest(
+            on_host, on_device, has_slowed, time.perf_counter() - self._start
+        )
+        if any_slowed:
+            subject.slowed_from = self._target / subject.calls
+            raise _Slowed
+        return on_host, on_device
+
+    def _block_on_this_rank(self, subject: Subject) -> tuple[float, float, bool]:
+        """The host's seconds, the events' seconds or else 0, and whether the calls turned slow."""
+        has_slowed = False
         fn, timed_device = subject.fn, self._event_device
         # Up to this many calls take 30 µs or more each, and do not notice a reading of the clock.
         stride = min(CALLS_UNWATCHED, math.ceil(subject.calls / 64))
@@ -239,17 +318,18 @@ class Sampler:
                 if (now := clock()) > late:
                     # One long pause says nothing of the calls to come, so the next stride decides.
                     if last > late and (now - last) * (left - 1) > self._overrun:
-                        subject.slowed_from = self._target / subject.calls
-                        raise _Slowed
+                        has_slowed = True
+                        if not self.team.ranks:  # Other ranks would wait for the calls left out.
+                            break
                     last = now
             if timed_device:
                 end.record(stream)
             self._wait()
             elapsed = time.perf_counter() - start
         if not timed_device:
-            return elapsed, None
+            return elapsed, 0.0, has_slowed
         end.synchronize()  # The caller's own synchronize= may not have covered this stream.
-        return elapsed, begin.elapsed_time(end) / 1e3
+        return elapsed, begin.elapsed_time(end) / 1e3, has_slowed
 
     @contextlib.contextmanager
     def _running(self, subject: Subject) -> Iterator[None]:
@@ -263,6 +343,15 @@ class Sampler:
             raise
         finally:
             subject.changed_settings.update(dict.fromkeys(self._settings.restore()))
+
+
+def _cost_of(action: Callable[[], object]) -> float:
+    costs = []
+    for _ in range(5):
+        start = time.perf_counter()
+        action()
+        costs.append(time.perf_counter() - start)
+    return max(min(costs), time.get_clock_info("perf_counter").resolution)
 
 
 def _name_variant(error: Exception, name: str) -> None:

@@ -1,6 +1,6 @@
 """`measure` and `compare`: check the request, run the sampler, and build the result."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -28,11 +28,15 @@ def measure(
     block_seconds: float | None = None,
     device_time: bool = False,
     peak_memory: bool = False,
+    ranks: Iterable[int] | None = None,
 ) -> Measurement:
     """Time one call of ``fn``, including the work that it queues on an accelerator.
 
     ``fn`` really runs, many times, so a training step trains. PyTorch's global settings and the
     global random generators are put back afterwards.
+
+    If ``fn`` communicates under ``torch.distributed``, as a DDP step does, call this on every rank
+    that takes part. They make the same calls, and all get the times of the slowest.
 
     Args:
         fn: A function that takes no arguments.
@@ -48,10 +52,13 @@ def measure(
         device_time: Also time each block with CUDA events on the current stream.
         peak_memory: Also trace one extra call, for the most tensor memory that it had allocated
             at one time: on the accelerator if it uses one, or else on the CPU.
+        ranks: The ranks that measure together, such as ``range(world_size)``. By default, those
+            that ``fn`` is seen to communicate with. Give them if it does so inside a CUDA graph,
+            or outside ``torch.distributed``.
     """
     check_function(fn, "fn")
     budget = Budget.of(seconds, min_rounds, default=1.0)
-    options = Options(budget, device, synchronize, block_seconds, device_time, peak_memory)
+    options = Options(budget, device, synchronize, block_seconds, device_time, peak_memory, ranks)
     [timing], where, machine = _time([Subject(None, fn)], options)
     interval = statistics.median_of_series(timing.samples).interval
     return Measurement(**vars(timing), interval=interval, where=where, machine=machine)
@@ -69,6 +76,7 @@ def compare(
     block_seconds: float | None = None,
     device_time: bool = False,
     peak_memory: bool = False,
+    ranks: Iterable[int] | None = None,
 ) -> Comparison:
     """Find out whether each variant is faster than the first.
 
@@ -88,7 +96,7 @@ def compare(
             leaving it is not timed.
     """
     budget = Budget.of(seconds, min_rounds, default=2.0)
-    options = Options(budget, device, synchronize, block_seconds, device_time, peak_memory)
+    options = Options(budget, device, synchronize, block_seconds, device_time, peak_memory, ranks)
     return compare_with(options, variants, margin, contexts)
 
 
@@ -141,7 +149,10 @@ def _time(subjects: Sequence[Subject], options: Options) -> tuple[list[Timing], 
     elif machine.accelerator:
         where = f"waiting for {' and '.join(map(str, sampler.devices))} ({machine.accelerator})"
     else:
-        where = f"on the CPU ({machine.cpu}, {machine.threads} thread{'s' * (machine.threads > 1)})"
+        threads = "1 thread" if machine.threads == 1 else f"{machine.threads} threads"
+        where = f"on the CPU ({machine.cpu}, {threads})"
+    if sampler.team.ranks:
+        where += f", on the slowest of {len(sampler.team.ranks)} ranks"
     return timings, where, machine
 
 

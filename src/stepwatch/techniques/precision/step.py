@@ -18,6 +18,7 @@ from stepwatch._torch.modules import borrowed_modules, eagerly
 from stepwatch._torch.trees import tensors_in
 from stepwatch.measuring.errors import relative_error
 from stepwatch.measuring.memory import saved_for_backward
+from stepwatch.measuring.team import Team
 from stepwatch.techniques.calling import LossFunction, checked_model, outputs_of, own_loss
 from stepwatch.techniques.precision.support import support_of
 from stepwatch.techniques.precision.switch import MODES, precision
@@ -41,7 +42,7 @@ class Step:
                     f"{name} is {parameter.dtype}, and every mode keeps its weights in float32. "
                     "Pass copy.deepcopy(model).float()."
                 )
-        # Timing must not communicate, since each rank makes its own number of calls.
+        # DDP's hooks are on the real weights, and would wait in vain for the stand-ins' gradients.
         self._model = (
             model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         )
@@ -137,7 +138,10 @@ class Step:
             )
         return outputs, gradients
 
-    def examine(self, mode: str, exact: tuple[list[Tensor], list[Tensor]]) -> ModeResult:
+    def examine(
+        self, mode: str, exact: tuple[list[Tensor], list[Tensor]], team: Team
+    ) -> ModeResult:
+        """The mode's errors and memory. An overflow on any rank of the team counts on all."""
         result = ModeResult(support_of(mode, self.device))
         scale = FIRST_SCALE if mode == "fp16" else 1.0
         try:
@@ -145,7 +149,10 @@ class Step:
                 saved = saved_for_backward(self.forward, ignoring=self._weights)
                 while True:
                     outputs, gradients = self.values(scale)
-                    if scale == 1 or _finite(gradients) or _overflowed(outputs, exact[0]):
+                    outputs_overflow, gradients_overflow = team.largest(
+                        _overflowed(outputs, exact[0]), not _finite(gradients)
+                    )
+                    if scale == 1 or outputs_overflow or not gradients_overflow:
                         break
                     scale /= 2
         except (RuntimeError, TypeError) as error:
@@ -154,7 +161,7 @@ class Step:
             summary = str(error).partition("\n")[0]
             return replace(result, problem=f"{type(error).__name__}: {summary}")
         result = replace(result, activation_memory=saved, loss_scale=scale)
-        if _overflowed(outputs, exact[0]) or not _finite(gradients):
+        if outputs_overflow or gradients_overflow:
             return replace(
                 result, problem="overflow", output_error=math.inf, gradient_error=math.inf
             )

@@ -97,8 +97,9 @@ class PrecisionTable(reports.Lookup[str, ModeResult]):
         sentences = [f"Speed-ups with 95% intervals, {self.where}. Errors are relative to float64."]
         for mode, result in self.items():
             if result.problem == "overflow":
-                remedy = "Use bf16, or keep the large values out of autocast." * (mode == "fp16")
-                sentences.append(f"{mode} overflows on this batch. {remedy}".strip())
+                sentences.append(f"{mode} overflows on this batch.")
+                if mode == "fp16":
+                    sentences.append("Use bf16, or keep the large values out of autocast.")
             elif result.problem:
                 sentences.append(f"{mode} raised {result.problem}")
             if result.support == "emulated":

@@ -13,6 +13,7 @@ from stepwatch.measuring.budget import Budget
 from stepwatch.measuring.notices import Notice
 from stepwatch.measuring.sampler import Options
 from stepwatch.measuring.statistics import speedup_of
+from stepwatch.measuring.team import Team
 from stepwatch.measuring.timing import compare_with
 from stepwatch.techniques.calling import LossFunction
 from stepwatch.techniques.precision.step import Step
@@ -59,17 +60,20 @@ def compare_precision(
     budget = Budget.of(seconds, min_rounds, default=4.0)
     step = Step(model, loss_fn, inputs, targets)
     with torch.inference_mode(False), torch.enable_grad():
-        exact = step.in_float64()
-        results = {mode: step.examine(mode, exact) for mode in dict.fromkeys([*BASELINES, *modes])}
-        timed = [
-            mode
-            for mode, result in results.items()
-            if mode in BASELINES or (result.support in ("native", "unknown") and not result.problem)
-        ]
+        # A model may communicate by itself, as SyncBatchNorm and a gathered contrastive loss do.
+        with Team() as team:
+            exact = step.in_float64()
+            team.form_if_communicated()
+            names = dict.fromkeys([*BASELINES, *modes])
+            results = {mode: step.examine(mode, exact, team) for mode in names}
+            timed = [
+                mode for mode in results if all(team.gather(_can_be_timed(mode, results[mode])))
+            ]
+        options = Options(budget, step.device, ranks=team.ranks or None)
         with step.borrowed():
             passes = {mode: partial(step.run, results[mode].loss_scale) for mode in timed}
             contexts = {mode: partial(step.entered, mode) for mode in timed}
-            timings = compare_with(Options(budget, step.device), passes, margin, contexts)
+            timings = compare_with(options, passes, margin, contexts)
     for mode, timing in timings.items():
         fp32, default = (
             speedup_of(timings[it].samples, timing.samples, margin) for it in BASELINES
@@ -79,6 +83,10 @@ def compare_precision(
         )
     notices = (*_notices(results), *timings.notices)
     return PrecisionTable(results, margin, notices, timings.where, timings.machine)
+
+
+def _can_be_timed(mode: str, result: ModeResult) -> bool:
+    return mode in BASELINES or (result.support in ("native", "unknown") and not result.problem)
 
 
 def _notices(results: dict[str, ModeResult]) -> Iterator[Notice]:
