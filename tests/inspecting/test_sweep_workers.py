@@ -1,4 +1,8 @@
+import itertools
+import math
+import multiprocessing
 import os
+import random
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -6,16 +10,21 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 import stepwatch as sw
-from stepwatch.inspecting.loaders import affinity, feed, sweep
+from stepwatch.inspecting.loaders import affinity, feed, repeats, sweep
 from stepwatch.inspecting.loaders.result import Loading, WorkerSweep
 from stepwatch.measuring.machine import usable_cores
 
 QUICK = {"seconds": 0.01, "rounds": 1}
 TINY = TensorDataset(torch.zeros(10, 2))
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and affinity")
+
+
+@pytest.fixture(autouse=True)
+def no_quota(monkeypatch):
+    monkeypatch.setattr(sweep, "cpu_quota", lambda: math.inf)
 
 
 class Costly:
@@ -181,3 +190,161 @@ def test_a_loaders_own_generator_is_put_back():
     before = generator.get_state()
     sw.sweep_workers(DataLoader(TINY, shuffle=True, generator=generator), workers=[0], **QUICK)
     assert torch.equal(before, generator.get_state())
+
+
+class Endless(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples())
+
+
+class Finite(Endless):
+    def __init__(self, samples, size):
+        self.samples, self.size = samples, size
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        return iter(self.samples(self.size))
+
+
+def share_of(size):
+    """This worker's part of `range(size)`."""
+    info = get_worker_info()
+    return range(size * info.id // info.num_workers, size * (info.id + 1) // info.num_workers)
+
+
+def shuffled(size):
+    order = list(range(size))
+    random.shuffle(order)
+    return order
+
+
+FINE, REPEATS, LONGER = (1, False), (2, True), (2, False)
+EPOCHS = {
+    "not divided": (range, REPEATS),
+    "shuffled": (shuffled, REPEATS),
+    "augmented": (lambda size: ({"x": torch.rand(2), "y": n % 7} for n in range(size)), REPEATS),
+    "views of a tensor": (lambda size: torch.arange(2.0 * size).view(-1, 2), REPEATS),
+    "equal, not divided": (lambda size: [0] * size, REPEATS),
+    "divided": (share_of, FINE),
+    "equal, divided": (lambda size: (torch.zeros(2) for _ in share_of(size)), FINE),
+    "in a cycle, divided": (lambda size: (n % 5 for n in share_of(size)), FINE),
+    "random, divided": (lambda size: (torch.rand(2) for _ in share_of(size)), FINE),
+    "one shard": (lambda size: range(size) if get_worker_info().id == 0 else [], FINE),
+    "random": (lambda size: ((torch.rand(2), 0) for _ in range(size)), LONGER),
+}
+STREAMS = {
+    "counting": (itertools.count, REPEATS),
+    "cycling": (lambda: itertools.cycle(range(5)), REPEATS),
+    "random": (lambda: iter(random.random, None), FINE),
+    "dice": (lambda: iter(lambda: random.randrange(6), None), FINE),
+    "constant": (lambda: itertools.repeat(0), FINE),
+    "divided": (lambda: itertools.count(get_worker_info().id, 2), FINE),
+}
+
+
+@pytest.fixture
+def copies_of(monkeypatch):
+    monkeypatch.setattr(repeats, "MOST_SAMPLES", 200)
+    monkeypatch.setattr(repeats, "LOOK_SECONDS", math.inf)
+
+    def find(dataset, workers=2):
+        torch.manual_seed(0)  # from which the workers get their seeds
+        found = repeats.copies_by_workers(dataset, [workers], {"batch_size": 10}, "fork")[workers]
+        return found.length, found.are_repeats
+
+    return find
+
+
+@on_linux
+@pytest.mark.parametrize("size", [40, 1000], ids=["read whole", "too long to read"])
+@pytest.mark.parametrize("name", EPOCHS)
+def test_an_epoch_that_each_worker_repeats_is_told_from_others(name, size, copies_of):
+    samples, expected = EPOCHS[name]
+    assert copies_of(Finite(samples, size)) == expected
+
+
+@on_linux
+@pytest.mark.parametrize("name", STREAMS)
+def test_an_endless_stream_repeats_only_if_its_workers_give_the_same(name, copies_of):
+    samples, expected = STREAMS[name]
+    assert copies_of(Endless(samples)) == expected
+
+
+@on_linux
+def test_workers_that_share_a_counter_need_not_ask_who_they_are(copies_of):
+    counter = multiprocessing.get_context("fork").Value("i", 0)
+
+    def from_one_counter(size):
+        while counter.value < size:
+            with counter.get_lock():
+                counter.value += 1
+                taken = counter.value
+            yield taken
+
+    assert copies_of(Finite(from_one_counter, 10**6)) == FINE
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_two_shards_for_four_workers_come_twice(copies_of):
+    dataset = Finite(lambda size: range(get_worker_info().id % 2, size, 2), 1000)
+    assert copies_of(dataset, 4) == REPEATS
+
+
+@pytest.fixture
+def steady_workers(monkeypatch):
+    """Each worker gives 100 samples a second, and the main process 90."""
+    monkeypatch.setattr(sweep, "_trial", lambda loader, _: (0.0, 100 * loader.num_workers or 90))
+    return {"batch_size": 10, "rounds": 1, "multiprocessing_context": "fork"}
+
+
+@on_linux
+def test_repeats_are_not_throughput(steady_workers, tidy):
+    found = sw.sweep_workers(Finite(range, 200), workers=[0, 1, 2], **steady_workers)
+    two = found[usable_cores(), 2]
+    assert (two.samples_per_second, two.rates, two.epoch_seconds, two.repeats) == (
+        100,
+        (100,),
+        2,
+        2,
+    )
+    assert found.best.workers == 1
+    assert "each sample 2 times" in repr(found)
+    assert "get_worker_info" in found.notices[0]
+
+
+@on_linux
+def test_a_divided_dataset_keeps_its_gain(steady_workers):
+    found = sw.sweep_workers(Finite(share_of, 200), workers=[1, 2], **steady_workers)
+    assert (found.best.workers, found.best.epoch_seconds, found.notices) == (2, 1, ())
+
+
+@on_linux
+def test_a_random_epoch_keeps_its_rate_and_is_as_long_as_it_is(steady_workers):
+    found = sw.sweep_workers(Finite(EPOCHS["random"][0], 200), workers=[2], **steady_workers).best
+    assert (found.samples_per_second, found.epoch_seconds, found.repeats) == (200, 2, 1)
+
+
+@on_linux
+def test_one_worker_is_tried_if_every_setting_repeats(steady_workers):
+    assert sw.sweep_workers(Finite(range, 200), workers=[2], **steady_workers).best.workers == 1
+
+
+def test_a_setting_that_repeats_is_not_the_best_even_if_it_is_the_quickest():
+    rows = {(1, 1): Loading(1, 1, 100, 0, 2, (100,)), (1, 2): Loading(1, 2, 200, 0, 1, (200,), 2)}
+    assert WorkerSweep(rows, "fork", ()).best.workers == 1
+
+
+@on_linux
+def test_a_containers_quota_limits_the_cores_and_the_workers(steady_workers, monkeypatch):
+    monkeypatch.setattr(sweep, "usable_cores", lambda: 64)
+    monkeypatch.setattr(sweep, "cpu_quota", lambda: 1.5)
+    assert list(sw.sweep_workers(TINY, **steady_workers)) == [(2, 0), (2, 1), (2, 2)]
+    found = sw.sweep_workers(TINY, workers=[0], cores=[2, 8], **steady_workers)
+    assert list(found) == [(2, 0)]
+    assert found.notices == ("Not measured: cores=[8], since this process has a CPU quota of 1.5.",)

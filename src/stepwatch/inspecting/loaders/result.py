@@ -16,12 +16,15 @@ class Loading:
 
     cores: int  #: The logical cores that the loader could use.
     workers: int  #: Its ``num_workers``.
-    samples_per_second: float  #: The steady rate.
+    samples_per_second: float  #: The steady rate, without repeats.
     startup_seconds: float  #: From asking for an epoch to its first batch.
     #: Computed from those two, or None if the dataset has no length. With
     #: ``persistent_workers=True`` it leaves the start-up out.
     epoch_seconds: float | None
     rates: tuple[float, ...]  #: The steady rate in each round.
+    #: How often each sample comes in an epoch. It is above 1 where the workers of an
+    #: ``IterableDataset`` do not divide it among them.
+    repeats: float = 1.0
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -29,12 +32,15 @@ class WorkerSweep(reports.Lookup[tuple[int, int], Loading]):
     """The result of ``sweep_workers``: a mapping from ``(cores, workers)`` to a ``Loading``."""
 
     start_method: str  #: How the workers were started.
-    notices: tuple[str, ...]  #: What was asked for and not measured.
+    notices: tuple[str, ...]  #: What was not measured as asked, and which settings repeat.
 
     @property
     def best(self) -> Loading:
-        """On the most cores, the fewest workers whose epoch is within 10% of the shortest."""
-        rows = [row for row in self.values() if row.cores == max(self)[0]]
+        """On the most cores, the fewest workers whose epoch is within 10% of the shortest.
+
+        A setting that repeats samples is never the best.
+        """
+        rows = [row for row in self.values() if row.cores == max(self)[0] and row.repeats == 1]
         times = [row.epoch_seconds or 1 / row.samples_per_second for row in rows]
         return next(
             row for row, t in zip(rows, times, strict=True) if t <= GOOD_ENOUGH * min(times)
@@ -69,9 +75,10 @@ class WorkerSweep(reports.Lookup[tuple[int, int], Loading]):
             rates = significant(row.samples_per_second), _range_of(row)
             epoch = format_seconds(row.epoch_seconds) if row.epoch_seconds else "unknown"
             times = format_seconds(row.startup_seconds), epoch
-            rows.append(
-                [str(row.cores), str(row.workers), *rates, *times, "best" * (row is self.best)]
-            )
+            remark = "best" if row is self.best else ""
+            if row.repeats > 1:
+                remark = f"each sample {row.repeats:.3g} times"
+            rows.append([str(row.cores), str(row.workers), *rates, *times, remark])
         return reports.table(rows)
 
     def _footer(self) -> str:

@@ -1,6 +1,7 @@
 """`sweep_workers`: a dataset's loading rate for each number of workers and of cores."""
 
 import contextlib
+import math
 import multiprocessing
 import time
 from collections.abc import Iterable, Iterator
@@ -20,8 +21,9 @@ from stepwatch._torch.loaders import no_helpers_left
 from stepwatch.inspecting.batches import SampleCounter
 from stepwatch.inspecting.loaders import affinity, processes
 from stepwatch.inspecting.loaders.feed import Feed
+from stepwatch.inspecting.loaders.repeats import Copies, copies_by_workers
 from stepwatch.inspecting.loaders.result import Loading, WorkerSweep
-from stepwatch.measuring.machine import usable_cores
+from stepwatch.measuring.machine import cpu_quota, usable_cores
 
 WORKERS_ONLY = ("prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
 TAKEN_FROM_A_LOADER = ("collate_fn", "pin_memory", "worker_init_fn", *WORKERS_ONLY)
@@ -41,33 +43,44 @@ def sweep_workers(
     The wait for the first batch is timed apart from the steady rate. Afterwards the workers are
     gone, and this process's affinity, thread count and random generators are as they were.
 
+    An ``IterableDataset`` that does not divide its work among the workers gives each sample once
+    for each of them. Those repeats are left out of the rate, and such a setting is never the best.
+
     Args:
         dataset: A dataset, or a ``DataLoader`` whose dataset and settings are to be used.
         workers: The numbers of workers. The default is 0, 1, 2, 4 and so on, up to the cores.
         cores: The numbers of logical cores to pin the loader to. The default is all of them.
-            Numbers that the machine lacks are left out, with a notice.
+            Numbers beyond the machine's, or a container's quota, are left out with a notice.
         seconds: How long to time the steady rate, for each setting in each round. The start-up
             and the batches that workers fetch ahead come on top.
         rounds: How often to try each setting. Each round is in a fresh random order.
         **options: For the ``DataLoader``, such as ``batch_size`` or ``multiprocessing_context``.
     """
     check_positive(seconds, "seconds")
-    rounds, available = check_count(rounds, "rounds"), usable_cores()
+    rounds, available = check_count(rounds, "rounds"), _available_cores()
     dataset, options = _dataset_and_options(dataset, options)
     doubling = [2**power for power in range(available.bit_length())]
     workers = _counts([0, *doubling, available] if workers is None else workers, "workers", 0)
     cores, notices = _usable(_counts([available] if cores is None else cores, "cores", 1))
     cpus = affinity.own_cpus()
-    trials: dict[tuple[int, int], list[tuple[float, float]]] = {
-        setting: [] for setting in product(cores, workers)
-    }
-    order = [each for _ in range(rounds) for each in Random().sample(list(trials), len(trials))]
-    progress, start = Progress(seconds * len(order)), time.perf_counter()
+    copies: dict[int, Copies] = {}
     with _same_chances(options), no_helpers_left(), without_warning("This DataLoader will create"):
         if max(workers):
             sent = dataset, options.get("collate_fn"), options.get("worker_init_fn")
             processes.check_importable(sent, _context_of(options))
-        with contextlib.closing(progress):
+        if isinstance(dataset, IterableDataset) and max(workers) > 1:
+            several = [count for count in workers if count > 1]
+            copies = copies_by_workers(dataset, several, options, _context_of(options))
+            notices += _copy_notices(copies)
+            if all(copies.get(count, Copies()).are_repeats for count in workers):
+                workers.insert(0, 1)
+                notices.append("workers=1 was added, since every setting asked for has repeats.")
+        trials: dict[tuple[int, int], list[tuple[float, float]]] = {
+            setting: [] for setting in product(cores, workers)
+        }
+        order = [each for _ in range(rounds) for each in Random().sample(list(trials), len(trials))]
+        start = time.perf_counter()
+        with contextlib.closing(Progress(seconds * len(order))) as progress:
             for count, worker_count in order:
                 progress.update(time.perf_counter() - start, "loading")
                 pinned = cpus[:count] if cpus and count < available else None
@@ -75,15 +88,35 @@ def sweep_workers(
                     loader = _loader(dataset, options, worker_count, pinned)
                     trials[count, worker_count].append(_trial(loader, seconds))
 
-    loader = _loader(dataset, options, 0, None)
-    persistent, size = bool(options.get("persistent_workers")), _samples_in_an_epoch(loader)
+    size = _samples_in_an_epoch(_loader(dataset, options, 0, None))
     results = {}
     for (count, worker_count), found in trials.items():
-        startup, rate = map(median, zip(*found, strict=True))
-        epoch = None if size is None else size / rate + (worker_count and not persistent) * startup
-        rates = tuple(each for _, each in found)
-        results[count, worker_count] = Loading(count, worker_count, rate, startup, epoch, rates)
+        startup, delivered = map(median, zip(*found, strict=True))
+        copied = copies.get(worker_count, Copies())
+        epoch = None if size is None else size * copied.length / delivered
+        if epoch is not None and worker_count and not options.get("persistent_workers"):
+            epoch += startup
+        rates = tuple(rate / copied.repeats for _, rate in found)
+        results[count, worker_count] = Loading(
+            count, worker_count, median(rates), startup, epoch, rates, copied.repeats
+        )
     return WorkerSweep(results, _context_of(options).get_start_method(), tuple(notices))
+
+
+def _copy_notices(copies: dict[int, Copies]) -> Iterator[str]:
+    way_out = "Give each worker its share in __iter__, by torch.utils.data.get_worker_info()."
+    if repeating := [count for count, each in copies.items() if each.are_repeats]:
+        yield (
+            f"With workers={repeating}, several workers give the same samples. The repeats are "
+            f"left out of the rate, and none of these settings can be the best. {way_out}"
+        )
+    longer = [count for count, each in copies.items() if each.length > 1 and not each.are_repeats]
+    if longer:
+        yield (
+            f"With workers={longer}, an epoch has more samples than with one worker, and its time "
+            "includes them. They were not seen to repeat, so they count in the rate. If they are "
+            f"the same data, shuffled or augmented, divide it. {way_out}"
+        )
 
 
 @contextlib.contextmanager
@@ -167,14 +200,25 @@ def _counts(values: Iterable[int], name: str, least: int) -> list[int]:
     return sorted({check_count(value, f"Each of {name}", least) for value in listed})
 
 
+def _available_cores() -> int:
+    """In a container, a process may see all the machine's cores and have the time of only a few."""
+    return math.ceil(min(usable_cores(), cpu_quota()))
+
+
 def _usable(cores: list[int]) -> tuple[list[int], list[str]]:
-    available = usable_cores()
-    if affinity.own_cpus() is None:
+    """The numbers of cores that can be measured, and notices about the others."""
+    available = _available_cores()
+    if affinity.own_cpus() is None and cores != [available]:
         notice = "This system cannot pin a process to some cores, so all of them were used."
-        return [available], [notice] * (cores != [available])
+        return [available], [notice]
     lacking = [count for count in cores if count > available]
-    notice = f"Not measured: cores={lacking}, since this process can use only {available}."
-    return cores[: len(cores) - len(lacking)] or [available], [notice] * bool(lacking)
+    if not lacking:
+        return cores, []
+    reason = f"this process can use only {available}"
+    if available < usable_cores():
+        reason = f"this process has a CPU quota of {cpu_quota():g}"
+    kept = [count for count in cores if count <= available]
+    return kept or [available], [f"Not measured: cores={lacking}, since {reason}."]
 
 
 def _samples_in_an_epoch(loader: DataLoader[Any]) -> int | None:

@@ -1,0 +1,232 @@
+"""Whether the workers of an `IterableDataset` each give the same samples.
+
+Equal samples prove nothing, since a dataset may hold some, and nor do different ones, since it may
+augment them. So this counts an epoch where one is short enough, and otherwise compares the
+beginnings of the workers' streams.
+"""
+
+import hashlib
+import io
+import os
+import pickle
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from stepwatch._torch.loaders import stop_workers
+from stepwatch._torch.workers import WatchedInfo, watch_worker_info
+
+# A look at the streams ends after this long, or after this many samples from each worker.
+LOOK_SECONDS = 1.0
+MOST_SAMPLES = 10_000
+# Fewer samples than this could match by chance, so a look takes at least as many from each worker.
+FEWEST_SAMPLES = 16
+# A dataset that divides its work may pad the shares, or filter them at random.
+LENGTH_TOLERANCE = 1.1
+# Among samples that are this nearly all different, a match with another worker's is no accident.
+DISTINCT_SHARE = 0.9
+# Random draws match this often between two streams, and never within one, once in 1,000 looks.
+FEWEST_MEETINGS = 8
+
+Fingerprint = tuple[bytes, ...]  # a hash of each field of a sample
+Stream = list[Fingerprint]
+
+
+@dataclass(frozen=True)
+class Copies:
+    """What some number of workers does to an epoch."""
+
+    length: float = 1.0  # its samples, over those of an epoch with one worker
+    are_repeats: bool = False  # whether the extra samples are the same ones again
+
+    @property
+    def repeats(self) -> float:
+        return self.length if self.are_repeats else 1.0
+
+
+@dataclass
+class _Look:
+    streams: list[Stream]  # one for each worker
+    has_ended: bool = False
+    asked_for_id: bool = False
+
+    @property
+    def total(self) -> int:
+        return sum(map(len, self.streams))
+
+
+def copies_by_workers(
+    dataset: Any, counts: list[int], options: Mapping[str, Any], context: Any
+) -> dict[int, Copies]:
+    """For each number of workers in `counts`. Only workers ever iterate over the dataset."""
+
+    def look(workers: int, same_seeds: bool = False, epoch: int | None = None) -> _Look:
+        loader = DataLoader(
+            dataset,
+            options.get("batch_size") or 1,
+            num_workers=workers,
+            collate_fn=_described,
+            worker_init_fn=_StartWorker(options.get("worker_init_fn"), same_seeds),
+            multiprocessing_context=context,
+            timeout=options.get("timeout", 0),
+        )
+        return _look_at(loader, epoch)
+
+    alone, found = look(1), {}
+    epoch = alone.total if alone.has_ended else None
+    for workers in counts:
+        seen = look(workers, epoch=epoch)
+        if epoch and seen.has_ended:
+            found[workers] = _from_whole_epochs(seen, epoch)
+        elif (different := _count_different(seen)) < len(_busy(seen)):
+            found[workers] = Copies(len(_busy(seen)) / different, are_repeats=True)
+        elif (
+            isinstance(dataset, Sized)
+            and not seen.asked_for_id
+            # Workers that draw on one shared queue do not ask either, but their streams differ.
+            and _all_begin_alike(look(workers, same_seeds=True))
+        ):
+            are_repeats = _share_samples(seen.streams[0], seen.streams[1], are_whole=False)
+            found[workers] = Copies(workers, are_repeats)
+        else:
+            found[workers] = Copies()
+    return found
+
+
+def _look_at(loader: DataLoader[Any], epoch: int | None) -> _Look:
+    """If `epoch` says that one is short, read it to its end, even with each worker running it."""
+    workers, batches = loader.num_workers, iter(loader)
+    look, start = _Look([[] for _ in range(workers)]), None
+    most = (workers + 1) * epoch if epoch else workers * MOST_SAMPLES
+    try:
+        for worker, asked_for_id, fingerprints in batches:
+            start = start or time.monotonic()
+            look.streams[worker] += fingerprints
+            look.asked_for_id |= asked_for_id
+            is_late = not epoch and time.monotonic() - start > LOOK_SECONDS
+            if look.total > most or (is_late and look.total >= workers * FEWEST_SAMPLES):
+                return look
+        look.has_ended = True
+        return look
+    finally:
+        stop_workers(loader, batches)
+
+
+def _from_whole_epochs(seen: _Look, epoch: int) -> Copies:
+    if seen.total <= LENGTH_TOLERANCE * epoch:
+        return Copies()
+    first, *others = _busy(seen)
+    are_repeats = any(_share_samples(first, other, are_whole=True) for other in others)
+    return Copies(seen.total / epoch, are_repeats)
+
+
+def _busy(look: _Look) -> list[Stream]:
+    """A dataset with fewer shards than workers leaves some of them idle."""
+    return [stream for stream in look.streams if stream]
+
+
+def _count_different(look: _Look) -> int:
+    """How many of these unfinished streams are not plainly a copy of an earlier one."""
+    different: list[Stream] = []
+    for stream in _busy(look):
+        # Shares of data that goes round in a cycle can be equal, but nobody chose shares here.
+        may_compare_order = not look.asked_for_id and len(set(stream)) > 1
+        if not any(
+            _overlap(stream, other) or (may_compare_order and _begin_alike(stream, other))
+            for other in different
+        ):
+            different.append(stream)
+    return len(different)
+
+
+def _share_samples(one: Stream, other: Stream, are_whole: bool) -> bool:
+    """Of two workers that each run an epoch: whether they give the same data, or draw new data.
+
+    An augmented sample is known by a field that stays as it was, such as its label.
+    """
+
+    def match(these: list[Any], those: list[Any]) -> bool:
+        is_reordered = are_whole and Counter(these) == Counter(those)
+        if is_reordered or _begin_alike(these, those) or _overlap(these, those):
+            return True
+        # The beginnings of two shuffles meet now and then. So do random draws, but those meet
+        # just as often within one stream.
+        are_unique = len(set(these)) == len(these) and len(set(those)) == len(those)
+        return are_unique and len(set(these) & set(those)) >= FEWEST_MEETINGS
+
+    if match(one, other):
+        return True
+    fields = zip(zip(*one, strict=False), zip(*other, strict=False), strict=False)
+    return any(len(set(these)) > 1 and match([*these], [*those]) for these, those in fields)
+
+
+def _all_begin_alike(look: _Look) -> bool:
+    return all(stream and _begin_alike(stream, look.streams[0]) for stream in look.streams)
+
+
+def _begin_alike(these: list[Any], those: list[Any]) -> bool:
+    return all(this == that for this, that in zip(these, those, strict=False))
+
+
+def _overlap(these: list[Any], those: list[Any]) -> bool:
+    """Whether most of one's samples are the other's too, although neither repeats its own."""
+    for samples in (these, those):
+        if len(samples) < FEWEST_SAMPLES or len(set(samples)) < DISTINCT_SHARE * len(samples):
+            return False
+    return len(set(these) & set(those)) > min(len(these), len(those)) / 2
+
+
+@dataclass(frozen=True)
+class _StartWorker:
+    """A `worker_init_fn`. With the same seeds, workers that run the same epoch augment it alike."""
+
+    users: Callable[[int], None] | None
+    same_seeds: bool
+
+    def __call__(self, worker: int) -> None:
+        watch_worker_info()
+        if self.users:
+            self.users(worker)
+        if self.same_seeds:
+            random.seed(0)
+            np.random.seed(0)
+            torch.manual_seed(0)
+
+
+def _described(samples: list[Any]) -> tuple[int, bool, Stream]:
+    """A `collate_fn`: this worker, whether the dataset has asked for it, and the fingerprints."""
+    info = cast(WatchedInfo, get_worker_info())
+    return info.real.id, info.was_asked, [_fingerprint(sample) for sample in samples]
+
+
+def _fingerprint(sample: Any) -> Fingerprint:
+    if isinstance(sample, Mapping):
+        sample = tuple(sample.values())
+    return tuple(map(_hash_of, sample if isinstance(sample, tuple) else [sample]))
+
+
+def _hash_of(field: Any) -> bytes:
+    pickler = _ByValue(pickled := io.BytesIO())
+    pickler.fast = True  # Otherwise the bytes depend on which equal parts are one object.
+    try:
+        pickler.dump(field)
+    except Exception:  # What cannot be read matches nothing.
+        return os.urandom(8)
+    return hashlib.blake2b(pickled.getbuffer(), digest_size=8).digest()
+
+
+class _ByValue(pickle.Pickler):
+    """A tensor's own pickle holds an address, and all of any larger tensor that it is a view of."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, torch.Tensor):
+            dense = thing.detach().to_dense().cpu().contiguous()
+            return bytes, (dense.reshape(-1).view(torch.uint8).numpy().tobytes(),)
+        return NotImplemented
