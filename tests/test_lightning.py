@@ -1,3 +1,4 @@
+import itertools
 import json
 import struct
 import subprocess
@@ -11,7 +12,8 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from torch.utils.data import DataLoader
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import stepwatch.lightning
 from book._tools.checkout import ROOT
@@ -287,3 +289,81 @@ def test_it_follows_the_name_under_which_lightning_was_imported():
     code = "import pytorch_lightning as pl, stepwatch.lightning as ours\n"
     code += "assert issubclass(ours.ThroughputLogger, pl.Callback)"
     assert run_python(code).returncode == 0
+
+
+def pairs(samples, batch_size):
+    return DataLoader(TensorDataset(torch.ones(samples, 8), torch.ones(samples)), batch_size)
+
+
+class TakesAnything(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch):
+        return self.weight * 2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def total_of(loaders, model=None, **options):
+    callback = ThroughputLogger()
+    options = {"max_epochs": 1, "plugins": [LightningEnvironment()], **QUIET, **options}
+    trainer = lightning.Trainer(callbacks=callback, logger=False, accelerator="cpu", **options)
+    trainer.fit(model or TakesAnything(), loaders)
+    return callback.state_dict()["total_samples"]
+
+
+@pytest.mark.parametrize(
+    ("loaders", "total"),
+    [
+        ({"labelled": pairs(160, 16), "unlabelled": DataLoader(torch.ones(1120, 8), 112)}, 1280),
+        ([pairs(20, 8), pairs(20, 8)], 40),
+        ({"a": [pairs(8, 4), pairs(6, 3)], "b": {"c": pairs(4, 2)}}, 18),
+        (CombinedLoader([pairs(8, 4), pairs(30, 10)], "min_size"), 28),
+        (CombinedLoader([pairs(8, 4), pairs(30, 10)], "max_size"), 38),
+        (CombinedLoader([pairs(8, 4), pairs(30, 10)], "max_size_cycle"), 42),
+        (pairs(20, 8), 20),
+        (DataLoader([{"x": torch.ones(2), "y": 1}] * 20, 8), 20),
+    ],
+)
+def test_the_samples_of_every_loader_count_once(loaders, total):
+    assert total_of(loaders) == total
+
+
+def test_batches_that_a_hook_has_joined_count_whole():
+    class Joining(TakesAnything):
+        def on_after_batch_transfer(self, batch, _):
+            return torch.cat([part[0] for part in batch.values()])
+
+    assert total_of({"a": pairs(8, 4), "b": pairs(6, 3)}, Joining()) == 14
+
+
+def test_a_reloaded_loader_may_have_larger_batches():
+    class Growing(TakesAnything):
+        def train_dataloader(self):
+            return pairs(32, 4 * 4**self.current_epoch)
+
+    assert total_of(None, Growing(), max_epochs=2, reload_dataloaders_every_n_epochs=1) == 64
+
+
+@pytest.mark.parametrize(
+    ("join", "total"),
+    [
+        (lambda a, b: CombinedLoader({"a": a, "b": b}, "min_size"), 28),
+        (lambda a, b: CombinedLoader({"a": a, "b": b}, "max_size"), 33),
+        (lambda a, b: CombinedLoader([a, b], "max_size_cycle"), 37),
+        (lambda a, b: CombinedLoader([a, b], "sequential"), 33),
+        (zip, 28),
+        (lambda a, b: zip(itertools.cycle(a), b), 37),
+        (lambda a, b: zip(torch.ones(3, 5), b, strict=True), 25),
+        (lambda a, b: zip(torch.ones(3, 5), torch.ones(3, 5), strict=True), 15),
+        (lambda a, b: list(b), 25),
+    ],
+)
+def test_the_meter_counts_several_loaders_in_the_same_way(join, total):
+    meter = throughput.ThroughputMeter()
+    for _ in meter.watch(join(pairs(8, 4), pairs(25, 10))):
+        pass
+    assert meter.total_samples == total

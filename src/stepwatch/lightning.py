@@ -14,7 +14,7 @@ import torch
 
 from stepwatch._core.arguments import check_count
 from stepwatch._core.packages import require
-from stepwatch.inspecting.batches import SampleCounter
+from stepwatch.inspecting.batches import counter_of_nested
 from stepwatch.inspecting.monitor import ResourceMonitor, cores_of, mean_of, peak_of
 from stepwatch.inspecting.throughput import FORMAT, ThroughputMeter, Window
 
@@ -25,9 +25,11 @@ _OLDER_NAME = "lightning.pytorch" not in sys.modules and (
 )
 if not TYPE_CHECKING and _OLDER_NAME:
     from pytorch_lightning import Callback, Trainer
+    from pytorch_lightning.utilities import CombinedLoader
 else:
     require("stepwatch.lightning", "lightning")
     from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch.utilities import CombinedLoader
 
 __all__ = ["ThroughputLogger"]
 
@@ -45,7 +47,8 @@ class ThroughputLogger(Callback):
         window: The number of batches between two waits for the device. Under gradient
             accumulation, each part is a batch.
         warmup: The number of batches to leave out at first.
-        samples: Gives the size of a batch. The default is its tensors' first dimension.
+        samples: Gives the size of a batch. The default is its tensors' first dimension, and
+            with several loaders, the sum over them.
 
     Attributes:
         history: The metrics of each window of the last ``fit``, with no ``throughput/`` in front.
@@ -76,7 +79,7 @@ class ThroughputLogger(Callback):
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self.history = []
         self._so_far = [0.0, 0.0]  # the windows' samples, and their time with the pauses
-        self._size_of = self._samples or SampleCounter(trainer.train_dataloader)
+        self._count_batches_of(trainer.train_dataloader)
         self._run = _Run(trainer, self._window, self._warmup)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
@@ -95,8 +98,11 @@ class ThroughputLogger(Callback):
             run.count(self._count)
             self._report(trainer, run)
 
-    def on_train_epoch_start(self, *_: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
         if self._run:
+            if trainer.train_dataloader is not self._run.loaders:  # Reloaded, maybe in other sizes.
+                self._run.loaders = trainer.train_dataloader
+                self._count_batches_of(trainer.train_dataloader)
             self._run.begin_epoch()
 
     def on_train_epoch_end(self, *_: Any) -> None:
@@ -115,6 +121,11 @@ class ThroughputLogger(Callback):
             # The device may be what failed, and the first error is the one to show.
             with contextlib.suppress(RuntimeError):
                 run.close()
+
+    def _count_batches_of(self, loaders: Any) -> None:
+        # Lightning decides which lists and dicts hold loaders, and which are loaders themselves.
+        each = CombinedLoader(loaders).flattened
+        self._size_of = self._samples or counter_of_nested(loaders, each)
 
     def _report(self, trainer: Trainer, run: "_Run") -> None:
         if len(run.meter.windows) == len(self.history):
@@ -153,6 +164,7 @@ class _Run:
         device, self.ranks = trainer.strategy.root_device, trainer.world_size
         self._waited, self._paused, self.reported, self._read = 0.0, 0.0, 0, 0
         self._warming = warmup
+        self.loaders = trainer.train_dataloader
         self._epoch_began: float | None = None  # until its first batch has come
         self._pause: contextlib.ExitStack | None = None
         with contextlib.ExitStack() as stack:
@@ -193,7 +205,8 @@ class _Run:
         if self._pause is not None:
             pause, self._pause = self._pause, None
             pause.close()  # This waits for what the pause queued, so it comes first.
-            self._paused += (time.perf_counter() - self._pause_began) * (self._warming <= 0)
+            if self._warming <= 0:
+                self._paused += time.perf_counter() - self._pause_began
             self._monitor._read()
             del self._monitor.readings[self._paused_at :]
 

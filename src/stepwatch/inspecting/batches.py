@@ -3,13 +3,18 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler
+
+from stepwatch._torch.several_loaders import loaders_in_zip, mode_of_combined
+
+SizeOf = Callable[[Any], int | None]
 
 
 def _leaves_of(batch: Any, seen: set[int] | None = None) -> Iterator[Tensor | np.ndarray]:
@@ -35,13 +40,14 @@ def samples_in(batch: Any) -> int | None:
 
 
 class SampleCounter:
-    """Counts batches from one loader.
+    """Counts the samples in the batches of a loader, a `CombinedLoader` or a `zip` of loaders.
 
     Some batches are time-first, and some are tuples with an entry for each sample. Where the loader
     states its batch size, each batch rules out the places that give a size it cannot have.
     """
 
     def __init__(self, loader: object) -> None:
+        self._several = _counter_of_several(loader)
         sampler = getattr(loader, "batch_sampler", None)
         stated = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
         self.stated = stated if isinstance(stated, int) else None
@@ -53,6 +59,8 @@ class SampleCounter:
                 self.stated, self._last = min(self.stated, count), (count - 1) % self.stated + 1
 
     def __call__(self, batch: Any) -> int | None:
+        if self._several:
+            return self._several(batch)
         if self.stated is None or self._places == [0]:
             return samples_in(batch)
         parts = list(batch.values()) if isinstance(batch, Mapping) else batch
@@ -69,6 +77,51 @@ class SampleCounter:
         if self._last and self._last in [sizes[at] for at in possible]:
             return self._last
         return min(sizes[self._places[0]] or self.stated, self.stated)
+
+
+def counter_of_nested(nested: Any, loaders: Sequence[object]) -> SizeOf:
+    """For batches that are laid out as `nested` is: a loader, or dicts and lists of `loaders`."""
+    if any(nested is loader for loader in loaders):
+        return SampleCounter(nested)
+    places = nested.items() if isinstance(nested, Mapping) else enumerate(nested)
+    counters = {place: counter_of_nested(inner, loaders) for place, inner in places}
+    return partial(_size_of_nested, counters)
+
+
+def _size_of_nested(counters: Mapping[Any, SizeOf], batch: Any) -> int | None:
+    if isinstance(batch, Mapping):
+        is_as_loaded = batch.keys() >= counters.keys()
+    else:
+        is_as_loaded = isinstance(batch, Sequence) and [*counters] == [*range(len(batch))]
+    # Otherwise a hook, such as on_after_batch_transfer, has made one batch of them.
+    return _total(counters, batch) if is_as_loaded else samples_in(batch)
+
+
+def _counter_of_several(loader: Any) -> SizeOf | None:
+    if zipped := loaders_in_zip(loader):
+        counters: dict[int, SizeOf] = {place: SampleCounter(it) for place, it in zipped.items()}
+        return partial(_total, counters)
+    mode = mode_of_combined(loader)
+    if mode is None:
+        return None
+    # A CombinedLoader gives the batch, its number, and the number of the loader that it is from.
+    if mode == "sequential":
+        in_turn = [SampleCounter(each) for each in loader.flattened]
+        return lambda given: in_turn[given[2]](given[0])
+    together = counter_of_nested(loader.iterables, loader.flattened)
+    return lambda given: together(given[0])
+
+
+def _total(counters: Mapping[Any, SizeOf], batch: Any) -> int | None:
+    """The samples of every loader's part, or None if a part cannot be counted."""
+    total = 0
+    for place, size_of in counters.items():
+        if batch[place] is None:  # That loader has run out, and the others go on.
+            continue
+        if (size := size_of(batch[place])) is None:
+            return None
+        total += size
+    return total
 
 
 def bytes_in(batch: Any) -> int:

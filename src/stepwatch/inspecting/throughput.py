@@ -113,7 +113,8 @@ class ThroughputMeter:
         Args:
             loader: Any iterable.
             samples: Gives the size of a batch. The default is its tensors' first dimension,
-                checked against the loader's ``batch_size``.
+                checked against the loader's ``batch_size``. For a ``zip`` of ``DataLoader`` objects
+                or a ``CombinedLoader``, it is the sum over the loaders.
         """
         return _Watched(loader, partial(self._each, loader, samples or SampleCounter(loader)))
 
