@@ -9,20 +9,28 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from stepwatch._torch import (
     autograd,
+    distributed,
     generators,
+    hooks,
     loaders,
     modules,
     operators,
     profiler,
+    several_loaders,
     steps,
     tf32,
     trees,
+    workers,
 )
 from stepwatch._torch.settings import SETTINGS, SavedSettings
 
@@ -135,8 +143,6 @@ def test_modules_are_walked_as_pytorch_walks_them():
         isinstance(model[2], modules.Dropout),
     ) == (True, True)
     assert [[*each] for each in modules.members_of(model)] == [["tied"], [], ["0", "1", "2"]]
-    shared.register_forward_hook(print)
-    assert modules.forward_hooks_of(shared) == [print]
 
 
 def test_modules_run_on_what_is_in_their_slots():
@@ -267,3 +273,76 @@ def test_ranks_agree_through_the_store(tmp_path, monkeypatch):
         assert [steps.agreed("last", proposal) for proposal in (7, 9)] == [7, 7]
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.parametrize(
+    "backend", ["gloo", pytest.param("cpu:gloo,cuda:nccl", marks=pytest.mark.cuda)]
+)
+def test_a_groups_collectives_and_messages_can_be_seen(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist = torch.distributed
+    dist.init_process_group(backend, (tmp_path / "f").as_uri(), rank=0, world_size=1)
+    try:
+        group, used = dist.group.WORLD, set()
+        assert distributed.groups_of_several() == []
+        for device in ["cpu"] if backend == "gloo" else ["cpu", "cuda"]:
+            before = distributed.collectives_on(group)
+            dist.all_reduce(torch.ones(1, device=device))
+            assert distributed.collectives_on(group) > before
+        send = vars(dist.ProcessGroup)["send"]
+        with distributed.noting_messages(used), pytest.raises(TypeError):
+            group.send("no tensors")
+        assert (used, vars(dist.ProcessGroup)["send"]) == ({group}, send)
+        assert distributed.default_store().add("count", 2) == 2
+    finally:
+        dist.destroy_process_group()
+
+
+def test_every_kind_of_hook_is_in_a_registry(monkeypatch):
+    layer, all_layers = nn.Linear(1, 1), nn.modules.module
+    monkeypatch.setattr(all_layers, "_global_is_full_backward_hook", None)  # It outlives its hook.
+    optimizer = torch.optim.SGD(layer.parameters())
+    owners = layer, layer.weight, optimizer
+    registries = [each for owner in owners for each in hooks.registries_of(owner)]
+    registries += hooks.global_registries()
+    ways_in = [
+        layer.register_forward_pre_hook,
+        layer.register_forward_hook,
+        layer.register_full_backward_pre_hook,
+        layer.register_full_backward_hook,
+        layer.weight.register_hook,
+        layer.weight.register_post_accumulate_grad_hook,
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        all_layers.register_module_forward_pre_hook,
+        all_layers.register_module_forward_hook,
+        all_layers.register_module_full_backward_pre_hook,
+        all_layers.register_module_full_backward_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ]
+    for registry, register in zip(registries, ways_in, strict=True):
+        before = hooks.hooks_ever_added()
+        with register(print):
+            assert print in registry.hooks()
+        assert print not in registry.hooks()
+        assert hooks.hooks_ever_added() > before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_workers_info_can_be_watched():
+    def ask(_):
+        workers.watch_worker_info()
+        info = get_worker_info()
+        return info.was_asked, info.id, info.was_asked
+
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    assert list(DataLoader([0], collate_fn=ask, **options)) == [(False, 0, True)]
+
+
+def test_the_loaders_in_a_zip_can_be_found():
+    joined = zip(range(2), DataLoader([0, 1], 2), strict=False)
+    [(place, iterator)] = several_loaders.loaders_in_zip(joined).items()
+    assert (place, next(iterator).tolist()) == (1, [0, 1])

@@ -1,10 +1,12 @@
 """Each test runs on the replay tape, and as its CUDA-marked twin on a real graph."""
 
+import array
 import copy
 import gc
 import itertools
 import random
 import weakref
+from collections import UserDict, deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -13,10 +15,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import stepwatch as sw
+from stepwatch._torch.hooks import Registry
+from stepwatch._torch.steps import StepHook
 from stepwatch._torch.trees import tensors_in
 from stepwatch.teaching.models import mlp
+from stepwatch.techniques.graphs import search
 from tests.techniques.tape_backend import TapeBackend
 from workloads.transformer import SmallTransformer
 
@@ -416,13 +422,13 @@ class Slotted:
 
 
 def test_settings_in_any_small_container_are_watched(device):
-    named, slotted, listed, array, hooked = {"a": 1.0}, Slotted(), [1.0], np.ones(2), [1.0]
+    named, slotted, listed, packed, hooked = {"a": 1.0}, Slotted(), [1.0], np.ones(2), [1.0]
     run, log = Run(device), ["a line"]
     run.model.register_forward_hook(lambda layer, inputs, output: output * hooked[0])
 
     def step(x, y):
         log.append("a line")
-        scale = sum(named[key] for key in named) * slotted.scale * listed[0] * float(array[1])
+        scale = sum(named[key] for key in named) * slotted.scale * listed[0] * float(packed[1])
         return run.learn(scale * F.mse_loss(run.model(x), y))
 
     graphed = run.graph(step)
@@ -433,7 +439,7 @@ def test_settings_in_any_small_container_are_watched(device):
         "named": lambda value: named.update(a=value),
         "slotted": lambda value: setattr(slotted, "scale", value),
         "listed": lambda value: listed.__setitem__(0, value),
-        "array": array.fill,
+        "packed": packed.fill,
         "hooked": lambda value: hooked.__setitem__(0, value),
     }
     for name, change in changes.items():
@@ -491,3 +497,185 @@ def test_a_dropped_graph_is_freed_without_the_collector(device):
         assert capture() is None
     finally:
         gc.enable()
+
+
+def captured(run, step=None):
+    graphed = run.graph(step)
+    for _ in range(2):
+        graphed(*run.batch())
+    return graphed
+
+
+def set_last(weights, value):
+    weights[len(weights) - 1] = value
+
+
+def set_inner(weights, value):
+    weights[-1][0] = value
+
+
+def set_attribute(weights, value):
+    weights[-1].scale = value
+
+
+# How to make one of some size, how the step reads it, and how to change one value.
+CONTAINERS = {
+    "list": (lambda size: [1.0] * size, sum, set_last),
+    "deque": (lambda size: deque([1.0] * size), sum, set_last),
+    "dict": (lambda size: dict.fromkeys(range(size), 1), lambda it: sum(it.values()), set_last),
+    "UserDict": (lambda size: UserDict.fromkeys(range(size), 1), len, set_last),
+    "ndarray": (np.ones, lambda it: float(it.sum()), set_last),
+    "objects": (lambda size: np.ones(size, object), sum, set_last),
+    "array": (lambda size: array.array("d", [1] * size), sum, set_last),
+    "bytearray": (lambda size: bytearray([1] * size), sum, set_last),
+    "tuple": (lambda size: tuple([1] for _ in range(size)), lambda it: it[-1][0], set_inner),
+    "records": (lambda n: [Slotted() for _ in range(n)], lambda it: it[-1].scale, set_attribute),
+}
+
+
+@pytest.mark.parametrize("size", [3, 40])
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_a_container_of_any_length_is_watched(kind, size, device):
+    make, read, write = CONTAINERS[kind]
+    run, weights = Run(device), make(size)
+    graphed = captured(run, lambda x, y: run.step(x, y * read(weights)))
+    write(weights, 2)
+    with pytest.raises(RuntimeError, match=r"^weights.*reset"):
+        graphed(*run.batch())
+    write(weights, 1)
+    graphed(*run.batch())
+    assert graphed.replays == 2
+
+
+@pytest.mark.parametrize("size", [0, 3, 40])
+@pytest.mark.parametrize("kind", [list, set, dict.fromkeys])
+def test_a_new_entry_is_seen(kind, size, device):
+    run, weights = Run(device), kind(range(size))
+    graphed = captured(run, lambda x, y: run.step(x, y * sum(weights)))
+    if kind is list:
+        weights.append(99)
+    else:
+        weights |= kind([99])
+    with pytest.raises(RuntimeError, match=r"^weights.*reset"):
+        graphed(*run.batch())
+
+
+def test_a_dict_is_watched_as_far_as_the_step_reads_it(device):
+    run, config, weights = Run(device), {"scale": 1, "epoch": 0}, {"main": 1, "extra": 1}
+
+    def step(x, y):
+        scale = config["scale"] * config.get("boost", 1) * weights["main"] * sum(weights.values())
+        return run.step(x, y * scale)
+
+    graphed = captured(run, step)
+    config.update(epoch=1, best=0.5)
+    graphed(*run.batch())
+    weights["extra"] = 2
+    with pytest.raises(RuntimeError, match=r"^weights\['extra'\] was 1"):
+        graphed(*run.batch())
+    weights["extra"], config["boost"] = 1, 2
+    with pytest.raises(RuntimeError, match=r"^config has gained or lost"):
+        graphed(*run.batch())
+
+
+def test_a_long_list_that_the_step_changes_is_refused_unless_it_is_a_log(device):
+    run, counts, log = Run(device), [0] * 40, ["a line"] * 40
+    graphed = captured(run, lambda x, y: log.append("a line") or run.step(x, y))
+    log.clear()
+    graphed(*run.batch())
+
+    def step(x, y):
+        counts[-1] += 1
+        return run.step(x, y)
+
+    with pytest.raises(RuntimeError, match="The step changes counts"):
+        captured(run, step)
+    assert counts[-1] == 1
+
+
+def test_what_is_too_long_to_watch_is_named(device, monkeypatch):
+    monkeypatch.setattr(search, "MOST_VALUES", 39)
+    run, weights = Run(device), [1.0] * 40
+    with pytest.warns(RuntimeWarning, match="^weights is too long") as warned:
+        captured(run, lambda x, y: run.step(x, y * weights[0]))
+    assert [each.filename for each in warned if each.category is RuntimeWarning] == [__file__]
+
+
+ALL_LAYERS = nn.modules.module
+HOOKS = {
+    "forward": lambda run: run.model[0].register_forward_hook,
+    "forward pre": lambda run: run.model.register_forward_pre_hook,
+    "backward": lambda run: run.model[-1].register_full_backward_hook,
+    "backward pre": lambda run: run.model.register_full_backward_pre_hook,
+    "tensor": lambda run: run.model[0].weight.register_hook,
+    "accumulated": lambda run: run.model[0].bias.register_post_accumulate_grad_hook,
+    "optimizer pre": lambda run: run.optimizer.register_step_pre_hook,
+    "optimizer post": lambda run: run.optimizer.register_step_post_hook,
+    "global forward": lambda run: ALL_LAYERS.register_module_forward_hook,
+    "global forward pre": lambda run: ALL_LAYERS.register_module_forward_pre_hook,
+    "global optimizer": lambda run: register_optimizer_step_post_hook,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_hook_that_comes_or_goes_after_the_capture_is_refused(kind, device):
+    run = Run(device)
+    graphed, register = captured(run), HOOKS[kind](run)
+    with register(lambda *_: None), pytest.raises(RuntimeError, match=r"^A hook on.*reset"):
+        graphed(*run.batch())
+    graphed(*run.batch())  # It has gone again, as one for an evaluation would.
+    with register(lambda *_: None):
+        graphed = captured(run)
+    with pytest.raises(RuntimeError, match=r"^A hook on.*reset"):
+        graphed(*run.batch())
+
+
+def test_a_gradient_hook_from_before_the_capture_trains_as_in_eager_and_is_watched(device):
+    factors = [0.5]
+
+    def make():
+        run = Run(device, kind="SGD")
+        run.model[0].weight.register_hook(lambda gradient: gradient * factors[0])
+        return run, run.step, lambda: None
+
+    assert_same_training(make)
+    run = make()[0]
+    graphed = captured(run)
+    factors[0] = 0.1
+    with pytest.raises(RuntimeError, match=r"^factors\[0\] was 0.5"):
+        graphed(*run.batch())
+
+
+@pytest.mark.parametrize("change", ["forward", "gained or lost"])
+def test_a_patched_forward_and_an_appended_layer_are_seen(change, device):
+    run = Run(device)
+    graphed = captured(run)
+    if change == "forward":
+        run.model[0].forward = torch.relu
+    else:
+        run.model.append(nn.Tanh())
+    with pytest.raises(RuntimeError, match=change):
+        graphed(*run.batch())
+
+
+def test_a_hook_that_only_watches_the_run_raises_no_alarm(device):
+    run, hook = Run(device), StepHook(lambda *_: None)
+    graphed = captured(run)
+    hook.install()
+    try:
+        graphed(*run.batch())
+    finally:
+        hook.remove()
+    assert graphed.replays == 2
+
+
+def test_a_replay_looks_in_no_empty_hook_registry_and_at_a_long_list_once(device, monkeypatch):
+    run, short, long = Run(device), [1.0] * 20, [1.0] * 5000
+    few = captured(run, lambda x, y: run.step(x, y * short[0]))
+    many = captured(run, lambda x, y: run.step(x, y * long[0]))
+    assert len(few._capture._guards) == len(many._capture._guards)
+    looks = []
+    monkeypatch.setattr(Registry, "hooks", lambda self: looks.append(self) or [])
+    many(*run.batch())
+    assert looks == []

@@ -101,10 +101,6 @@ def members_of(layer: nn.Module) -> list[dict[str, Any]]:
     return holders if isinstance(layer._parameters, dict) else []
 
 
-def forward_hooks_of(layer: nn.Module) -> list[Callable[..., Any]]:
-    return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
-
-
 def caches_weights() -> bool:
     return bool(parametrize._cache_enabled)
 

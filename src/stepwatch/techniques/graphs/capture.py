@@ -19,10 +19,9 @@ from stepwatch.techniques.graphs import guards
 from stepwatch.techniques.graphs.backend import Backend
 from stepwatch.techniques.graphs.rehearsal import PLAIN, Rehearsal
 from stepwatch.techniques.graphs.requirements import parameters_of
-from stepwatch.techniques.graphs.search import slots_of
+from stepwatch.techniques.graphs.search import reachable_from
 
 WARM_UPS = 3
-IN_PLACE = "Keep it in a tensor on the device and change that in place"
 
 
 class Capture:
@@ -41,7 +40,7 @@ class Capture:
             args, kwargs = layout.filled(self._inputs)
             return trees.mapped(Tensor.detach, step(*args, **kwargs))
 
-        slots = slots_of(step, optimizers)
+        slots, registries = reachable_from(step, optimizers)
         grads = [guards.attribute(each, "grad", "grad") for each in parameters_of(optimizers)]
         rehearsal = Rehearsal(device)
         try:
@@ -59,7 +58,11 @@ class Capture:
             raise
 
         # What the step assigns to, such as .grad, now holds tensors that each replay fills.
-        self._assigned = [slot for slot in (*slots, *grads) if slot.changed()]
+        self._assigned = [
+            slot
+            for slot in (*slots, *grads)
+            if slot.changed() and not isinstance(slot, guards.Contents)  # That one is a log.
+        ]
         self._guards = [
             slot
             for slot in slots
@@ -69,6 +72,7 @@ class Capture:
         ]
         for slot in self._assigned:
             slot.note()
+        self._hooks = guards.Hooks(registries)
         self.displaced = False  # by an eager call, which assigns tensors of its own
         # The graph holds addresses alone, and must outlive none of them.
         self._alive = [
@@ -79,7 +83,8 @@ class Capture:
     def replay(self, inputs: Sequence[Tensor]) -> Any:
         for slot in self._guards:
             if slot.changed():
-                raise RuntimeError(_stale(slot))
+                raise RuntimeError(slot.complaint())
+        self._hooks.check()
         for fixed, tensor in zip(self._inputs, inputs, strict=True):
             fixed.copy_(tensor, non_blocking=True)
         self._replay()
@@ -108,10 +113,10 @@ def _warm_up(
                 "sw.find_syncs lists them all."
             )
     for slot in slots:
-        if slot.changed() and guards.is_plain(slot.read()):
+        if slot.is_state_of_the_step():
             raise RuntimeError(
-                f"The step changes {slot.name}, and a replay runs no Python. {IN_PLACE}, or change "
-                "it outside the step, as with a scheduler."
+                f"The step changes {slot.name}, and a replay runs no Python. {guards.IN_PLACE}, or "
+                "change it outside the step, as with a scheduler."
             )
     rehearsal.check_repeats()
     if _hosts_generators() != chance:
@@ -131,16 +136,3 @@ def _warm_up(
 
 def _hosts_generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
-
-
-def _stale(slot: guards.Slot) -> str:
-    if guards.is_plain(slot.value):
-        return (
-            f"{slot.name} was {slot.value!r} at the capture and is now {slot.read()!r}, which a "
-            f"replay would ignore. Put it back, or call reset() to capture again. For a number "
-            f"that changes often: {IN_PLACE.lower()}."
-        )
-    return (
-        f"{slot.name} has been replaced since the capture, and a replay would use the old one. "
-        "Call reset() to capture again, or change tensors in place, with copy_ or fill_."
-    )
