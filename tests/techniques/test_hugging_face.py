@@ -234,6 +234,19 @@ def test_a_graphed_step_takes_a_batch_encoding_and_returns_a_model_output():
     assert train(graphed=True) == pytest.approx(train(graphed=False))
 
 
+@pytest.mark.parametrize("count", [28, torch.tensor(28), torch.tensor([28]), torch.full((5,), 28)])
+def test_a_count_over_the_whole_batch_is_named(count):
+    batch = {**batch_for("gpt2"), "num_items_in_batch": count}
+    with pytest.raises(ValueError, match=r"^inputs\['num_items_in_batch'\].*Leave that key out"):
+        sw.clipped_grad_sum(build("gpt2"), None, batch, max_norm=1)
+
+
+def test_a_count_of_none_changes_nothing():
+    model, batch = build("gpt2"), batch_for("gpt2")
+    _, norms = sw.clipped_grad_sum(model, None, {**batch, "num_items_in_batch": None}, max_norm=1)
+    torch.testing.assert_close(norms, norms_of(by_the_loop(model, batch)), rtol=2e-3, atol=0)
+
+
 def test_a_sync_inside_the_library_is_placed_there_too():
     model, batch = build("gpt2"), batch_for("gpt2")
     optimizer = torch.optim.SGD(model.parameters())

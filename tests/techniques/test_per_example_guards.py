@@ -741,3 +741,19 @@ def test_a_value_for_each_example_that_cannot_be_split_is_refused(extra):
     inputs, targets = batch()
     with pytest.raises(ValueError, match=r"inputs\['extra'\] seems to have an entry for each"):
         clip(pair(lambda m, x, extra: m.a(x)), squares, {"x": inputs, "extra": extra}, targets)
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "words"),
+    [
+        (lambda scores: scores, r"^The model's own loss has shape \(4, 2\)"),
+        (lambda scores: scores.softmax(0)[:, 0], r"^The model's own loss, or its backward pass,"),
+    ],
+)
+def test_a_loss_fn_of_none_is_never_blamed(loss_of, words):
+    class WithLoss(nn.Linear):
+        def forward(self, x):
+            return {"loss": loss_of(super().forward(x))}
+
+    with pytest.raises(ValueError, match=words):
+        sw.clipped_grad_sum(WithLoss(3, 2), None, torch.randn(4, 3), max_norm=1)

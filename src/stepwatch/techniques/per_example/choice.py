@@ -96,9 +96,10 @@ def run(
     if skipped and (method != "auto" or not findings.said.issuperset(skipped)):
         findings.said.update(skipped)
         first = next(iter(skipped))
-        slower = " That is slower, and is said once for each model."
         message = f"Used {candidate} and not {first}: {skipped[first]}."
-        warnings.warn(message + slower * (method == "auto"), stacklevel=4)
+        if method == "auto":
+            message += " That is slower, and is said once for each model."
+        warnings.warn(message, stacklevel=4)
     return gathered, candidate, skipped
 
 

@@ -26,6 +26,7 @@ Tensors = Tensor | Sequence[Tensor] | Mapping[str, Any]
 Arrange = Callable[[Sequence[Tensor]], Any]
 WORTH_A_LOOK = {BatchNorm, nn.parallel.DistributedDataParallel}
 NOTHING = contextlib.nullcontext()
+BATCH_COUNT = "num_items_in_batch"  # Hugging Face's Trainer adds it to each batch.
 
 
 class NotCovered(Exception):
@@ -101,6 +102,11 @@ class Job:
                     losses = own_loss(self.outputs())
         if self.loss_fn is None and losses.ndim == 0:
             raise NotCovered("the model's own loss cannot be split by example")
+        if self.loss_fn is None and not len(losses) == losses.numel() == self.size:
+            raise NoAnswer(
+                f"The model's own loss has shape {tuple(losses.shape)} for a batch of {self.size}. "
+                "Make the model return one loss for each example, or pass a loss_fn that does."
+            )
         return _checked_losses(losses, self.size)
 
     def loss_alone(self, copies: int) -> Tensor:
@@ -139,6 +145,13 @@ def make_job(
         raise NoAnswer(
             "With a loss_fn of None, nothing would use the targets. Put them among the inputs, "
             'under the name that the model gives them, such as "labels".'
+        )
+    if loss_fn is None and isinstance(inputs, Mapping) and inputs.get(BATCH_COUNT) is not None:
+        raise NoAnswer(
+            f"inputs[{BATCH_COUNT!r}] asks the model to divide its loss by a count over the whole "
+            "batch, so each example's loss would depend on the others. Leave that key out, and "
+            "each example gets the mean over its own labels. Or pass a loss_fn that gives one loss "
+            "for each example."
         )
     batch, arrange_inputs = _opened("inputs", inputs)
     labels, arrange_targets = _opened("targets", targets)

@@ -154,6 +154,8 @@ def _culprit(job: Job, altered: Job, kept: list[int]) -> str:
     for (module, given, made), (_, *other) in zip(calls_in(job), calls_in(altered), strict=False):
         if given and same(given, other[0]) and not same(made, other[1]):
             return label(names[module], module)
+    if job.loss_fn is None:
+        return "The model's own loss, or its backward pass,"
     return "loss_fn, or the model's backward pass,"
 
 
