@@ -12,19 +12,24 @@ from stepwatch._core.arguments import check_count, check_margin, check_positive
 from stepwatch._core.display import printable
 from stepwatch.inspecting.traces.files import MAX_BYTES
 
+RUN_OPTIONS = ("steps", "seconds", "json", "html", "allow-writes", "no-profile")
+PLOT_MARK = "drawn by stepwatch"  # in an image's metadata, so that we know it for our own
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    # An older console cannot print every name. A watched script's output is left as it is.
-    if hasattr(sys.stdout, "reconfigure") and options.run is not _run:
+    # An older console cannot print every name.
+    if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = options.run(options)
     except (OSError, ValueError) as error:
         named = isinstance(error, OSError) and error.filename
         problem = f"{error.filename}: {error.strerror}. Check the path." if named else error  # type: ignore[union-attr]
-        print(f"stepwatch: {problem}", file=sys.stderr)
+        print(printable(f"stepwatch: {problem}", keep="\n"), file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
     return status
 
 
@@ -41,12 +46,17 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", _run, "run a training script as it is, and say which lines cost its time")
     report = command("report", _report, "print a saved run, or several ranks' runs as one job")
-    compare = command("compare", _compare, "say whether command B takes a faster step than A")
+    compare = command("compare", _compare, "say whether command B trains faster than A")
     for each in (run, compare):
         limit = each.add_mutually_exclusive_group()
         limit.add_argument("--steps", type=int, metavar="N", help="end after N optimizer steps")
         limit.add_argument(
             "--seconds", type=float, metavar="S", help="end S s after the first step"
+        )
+        each.add_argument(
+            "--allow-writes",
+            action="store_true",
+            help="let a short or repeated run change your files and reach your trackers",
         )
     for each in (run, report):
         each.add_argument("--json", type=Path, metavar="FILE", help="save the result")
@@ -84,36 +94,54 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from stepwatch.profiler.collect.watcher import Watcher
-    from stepwatch.profiler.script import Script
+    from stepwatch.profiler import launching, supervisor
+    from stepwatch.profiler.mailbox import Order
+    from stepwatch.profiler.outputs import Outputs
+    from stepwatch.trials.trial import protection_for
 
-    _limits(options)
-    if not (script := options.script[options.script[:1] == ["--"] :]):
+    is_trial = bool(_limits(options))
+    if not (words := options.script[1:] if options.script[:1] == ["--"] else options.script):
         raise ValueError("Name the script to run, as in `stepwatch run train.py --epochs 3`.")
-    watcher = Watcher(script[0], options.steps, options.seconds, not options.no_profile)
-    Script(script, options.m, watcher, options.json, options.html).run()
-    return 0
+    script, outputs = supervisor.Script(words, options.m), Outputs(options.json, options.html)
+    limits = options.steps, options.seconds
+    order = Order(words[0], str(script.folder), *limits, profile=not options.no_profile)
+    unused = [f"--{name}" for name in RUN_OPTIONS if not getattr(options, name.replace("-", "_"))]
+    misplaced = script.unknown_to_it(unused)
+    status = supervisor.Supervisor(script, order, outputs).run(
+        protection_for(is_trial, options.allow_writes)
+    )
+    for option in misplaced:
+        supervisor.tell(
+            f"Hint: {option} came after the script's name, so the script got it. If it was meant "
+            f"for stepwatch, write `stepwatch run {option} ... {words[0]}`."
+        )
+    return launching.end_by_signal(-status) if status < 0 else status
 
 
 def _report(options: argparse.Namespace) -> int:
-    from stepwatch.profiler.script import read_runs
+    from stepwatch.profiler.outputs import Outputs
+    from stepwatch.profiler.result import read_runs
 
-    print(printable(repr(run := read_runs(options.files)), keep="\n"))
-    if options.json:
-        run.save(options.json)
-    if options.html:
-        run.save_html(options.html)
+    (outputs := Outputs(options.json, options.html)).check(options.files)
+    outputs.check_against_saved(run := read_runs(options.files))
+    print(run)
+    for path, save in ((options.json, run.save), (options.html, run.save_html)):
+        if path:
+            save(path)
+            print(printable(f"Saved {path}"), file=sys.stderr)
     return 0
 
 
 def _compare(options: argparse.Namespace) -> int:
     from stepwatch.measuring.statistics import MIN_SAMPLES
-    from stepwatch.trials.commands import compare_commands
+    from stepwatch.trials.compare import compare_commands
+    from stepwatch.trials.trial import protection_for
 
     check_margin(options.margin)
     rounds = check_count(options.rounds, "For an interval, --rounds", MIN_SAMPLES)
-    verdict = compare_commands(options.commands, _limits(options), rounds, options.margin)
-    return int(options.fail_if_slower and verdict == "slower")
+    protection = protection_for(True, options.allow_writes)
+    found = compare_commands(options.commands, _limits(options), protection, rounds, options.margin)
+    return int(bool(found.fault) or (options.fail_if_slower and found.verdict == "slower"))
 
 
 def _limits(options: argparse.Namespace) -> list[str]:
@@ -141,11 +169,23 @@ def _trace(options: argparse.Namespace) -> int:
         raise ValueError(
             f"--plot needs a name that ends in .png, .svg or .pdf, not {options.plot}."
         )
+    if options.plot and _holds_other_image(options.plot):
+        raise ValueError(
+            f"{options.plot} exists and is not a timeline of stepwatch's, so it is not replaced. "
+            "Choose another name, or remove the file first."
+        )
     trace = read_trace(options.file, max_bytes=math.ceil(options.max_gib * 2**30))
     print(json.dumps(trace.to_dict(), indent=1) if options.json else trace)
     if options.plot:
         import matplotlib
 
         matplotlib.use("agg")
-        trace.plot(step=options.step).figure.savefig(options.plot)  # type: ignore[union-attr]
+        figure = trace.plot(step=options.step).figure
+        figure.savefig(options.plot, metadata={"Creator": PLOT_MARK})  # type: ignore[union-attr]
     return 0
+
+
+def _holds_other_image(path: Path) -> bool:
+    return (
+        path.is_file() and bool(content := path.read_bytes()) and PLOT_MARK.encode() not in content
+    )

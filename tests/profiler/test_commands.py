@@ -1,32 +1,22 @@
-"""`stepwatch run`, `report` and `compare`, in processes of their own."""
+"""`stepwatch run` and `report`, in processes of their own."""
 
 import json
 import os
 import shlex
-import signal
 import subprocess
 import sys
-from types import SimpleNamespace
+import time
+import zipfile
 
 import pytest
 
 from stepwatch.cli import main
-from stepwatch.trials.commands import Command
+from stepwatch.profiler.record import Record
+from stepwatch.profiler.result import run_of
+from stepwatch.teaching import traces
+from tests.commands import STEPWATCH, TRAIN, contents, make, stepwatch
 
-RUN = [sys.executable, "-m", "stepwatch", "run"]
-TRAIN = """
-import os, random, sys, time
-loaded = [name for name in ("torch", "numpy") if name in sys.modules]
-random.seed(0)
-import torch
-torch.manual_seed(0)
-model = torch.nn.Linear(4, 1)
-optimizer = torch.optim.Adam(model.parameters())
-
-def step(batch=None):
-    model(torch.randn(4) if batch is None else batch).sum().backward()
-    optimizer.step()
-"""
+RUN = [*STEPWATCH, "run"]
 SAME = """
 class Rows:
     def __len__(self):
@@ -78,85 +68,96 @@ def test_an_exception_keeps_its_own_traceback(tmp_path):
     assert "train.py: 2 steps" in report
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_gives_a_report_and_ends_the_process_as_it_would(tmp_path, number):
-    source = "import signal\nsignal.signal(2, signal.default_int_handler)\nstep()\nstep()\n"
-    process = start(tmp_path, f"{source}os.kill(os.getpid(), {int(number)})\ntime.sleep(600)")
-    plain = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True)
-    assert "train.py: 2 steps" in process.communicate()[1]
-    assert (process.returncode, saved(tmp_path)["steps"]) == (plain.returncode, 2)
-
-
-# A call that no signal interrupts, like a collective whose peer is gone.
-HANG = """
-import ctypes, multiprocessing, signal, threading
-
-def hang(ready):
-    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(128)
-    libc.pthread_mutex_lock(mutex)
-    threading.Timer(0.5, ready).start()
-    libc.pthread_mutex_lock(mutex)
-
-def terminate():
-    os.kill(os.getpid(), signal.SIGTERM)
-
-step()
-step()
-"""
-STUCK_REPORT = """
-from stepwatch.profiler import termination, watcher
-termination.DEADLINE = 0.1
-watcher.Watcher.stop = lambda self: hang(lambda: None)
-terminate()
-time.sleep(600)
-"""
-CHILDREN = """
-forks = multiprocessing.get_context("fork")
-for waits in [True] + [False] * 10:
-    ready = forks.Event()
-    child = forks.Process(target=hang, args=[ready.set])
-    child.start()
-    waits and ready.wait()
-    child.terminate()
-    child.join(10)
-    print(child.exitcode)
-    child.kill()
-time.sleep(1)
-"""
-OWN_HANDLER = """
-earlier = signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, earlier))
-time.sleep(1.5)
-terminate()
-time.sleep(1.5)
-print("wound down")
+ENDLESS = """
+for number in range(10**9):
+    step()
+    time.sleep(0.01)
+    if number == 150:
+        {}
 """
 
 
-def ending_of(folder, source):
-    with start(folder, HANG + source) as process:
-        try:
-            output, report = process.communicate(timeout=90)
-        finally:
-            process.kill()
-    return process.returncode, output, report
+@pytest.mark.parametrize(
+    ("ending", "status", "words"),
+    [
+        ("os.kill(os.getpid(), 9)", -9, "SIGKILL ended the run"),
+        ("os.kill(os.getppid(), 15); time.sleep(600)", -15, "SIGTERM ended the run"),
+        ("os._exit(4)", 4, "without Python's clean-up"),
+    ],
+)
+def test_a_killed_script_leaves_its_report(tmp_path, ending, status, words):
+    process = start(tmp_path, ENDLESS.format(ending))
+    report = process.communicate()[1]
+    assert (process.returncode, saved(tmp_path)["steps"]) == (status, 151)
+    assert words in report
+    assert saved(tmp_path)["findings"][0]["code"] == "time.sleep(0.01)"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="hangs in a call of Linux's C library")
-class TestSigterm:
-    def test_it_ends_a_script_that_hangs_inside_a_call(self, tmp_path):
-        status, _, report = ending_of(tmp_path, "hang(terminate)")
-        assert (status, saved(tmp_path)["steps"]) == (-signal.SIGTERM, 2)
-        assert report.count("SIGTERM ended the run") == 1
+@pytest.mark.skipif(sys.platform != "linux", reason="the kernel ends the script with its parent")
+def test_killing_the_supervisor_ends_the_script_and_leaves_the_files_so_far(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with start(tmp_path, ENDLESS.format("pass"), "--html", "run.html") as process:
+        while not (tmp_path / "run.html").exists() or not saved(tmp_path)["findings"]:
+            assert process.poll() is None
+            time.sleep(0.1)
+        process.kill()
+        process.communicate(timeout=60)  # The pipes close once the script has ended.
+    assert "had not ended" in saved(tmp_path)["notices"][-1]
+    assert "had not ended" in (tmp_path / "run.html").read_text()
 
-    def test_it_ends_the_script_even_if_the_report_hangs(self, tmp_path):
-        assert ending_of(tmp_path, STUCK_REPORT)[0] == -signal.SIGTERM
 
-    def test_it_ends_a_forked_child_and_not_its_parent(self, tmp_path):
-        status, output, report = ending_of(tmp_path, CHILDREN)
-        assert (status, output.split(), "SIGTERM" in report) == (0, ["-15"] * 11, False)
+SWALLOWING = """
+import contextlib
+for epoch in range(300):
+    with contextlib.suppress({}):
+        for number in range(300):
+            try:
+                step()
+                print(number)
+            except:
+                continue
+print("finished")
+"""
 
-    def test_a_scripts_own_handler_decides(self, tmp_path):
-        assert ending_of(tmp_path, OWN_HANDLER)[:2] == (0, "wound down\n")
+
+@pytest.mark.parametrize("outer", ["OSError", "BaseException"])
+def test_a_bare_except_does_not_keep_it_from_stopping(tmp_path, outer):
+    process = start(tmp_path, SWALLOWING.format(outer), "--steps", "3")
+    output = process.communicate()[0]
+    assert (process.returncode, output.split(), saved(tmp_path)["steps"]) == (0, ["0", "1"], 3)
+
+
+SLOW_SAVE = """
+import queue, threading
+from stepwatch.profiler.collect import process
+process.WINDING_DOWN = 0.1
+
+class Large:
+    def __reduce__(self):
+        begun.set()
+        time.sleep(2)
+        return int, ()
+
+def save_all():
+    while (state := todo.get()) is not None:
+        torch.save(state, "last.pt")
+
+todo, begun = queue.Queue(), threading.Event()
+threading.Thread(target=save_all, daemon={}).start()
+todo.put(Large())
+begun.wait()
+while True:
+    step()
+todo.put(None)
+"""
+
+
+@pytest.mark.parametrize("daemon", [True, False])
+def test_with_writes_allowed_the_stop_waits_for_a_save_and_for_nothing_else(tmp_path, daemon):
+    process = start(tmp_path, SLOW_SAVE.format(daemon), "--steps", "3", "--allow-writes")
+    process.communicate(timeout=120)
+    assert process.returncode == 0
+    assert "last/data.pkl" in zipfile.ZipFile(tmp_path / "last.pt").namelist()
 
 
 def test_steps_end_it_early_and_the_report_can_be_printed_again(tmp_path, capsys, monkeypatch):
@@ -169,7 +170,7 @@ def test_steps_end_it_early_and_the_report_can_be_printed_again(tmp_path, capsys
     assert "random.seed" not in (tmp_path / "run.json").read_text()
     monkeypatch.chdir(tmp_path)
     assert main(["report", "run.json"]) == 0
-    assert capsys.readouterr().out.strip() == report.strip()
+    assert report.strip() == f"{capsys.readouterr().out}Saved run.json\nSaved run.html"
     assert main(["report", "run.json", "run.json"]) == 1
     assert "not the ranks of one job" in capsys.readouterr().err
 
@@ -192,7 +193,17 @@ def test_a_script_with_no_step(tmp_path):
         ("run --seconds nan train.py", "--seconds must be positive"),
         ("run --json gone/run.json train.py", "folder that exists"),
         ("run --html train.py train.py", "would replace train.py"),
+        ("run --html train.py config.yaml", "would replace train.py"),
+        ("run --json train.py -m train", "would replace train.py"),
+        ("run --json config.yaml train.py", "is not replaced"),
+        ("run --html config.yaml train.py", "is not replaced"),
+        ("run --json run.json train.py --resume=./run.json", "would replace run.json"),
+        ("run --json same --html same train.py", "would replace same"),
         ("report train.py", "is not JSON"),
+        ("report --json rank0.json rank1.json", "would replace the run that is saved in rank0"),
+        ("report --html rank0.json rank1.json", "is not replaced"),
+        ("report rank0.json --json link.json", "would replace link.json"),
+        (f"trace {traces.BERT} --plot photo.png", "is not replaced"),
         ("compare train.py 'make train'", "not a command that can be watched"),
         ("compare train.py 'train.py | tee log'", "not a command that can be watched"),
         ("compare train.py train.py --rounds 2", "6 or more"),
@@ -201,50 +212,66 @@ def test_a_script_with_no_step(tmp_path):
 )
 def test_bad_requests_are_explained(tmp_path, monkeypatch, capsys, arguments, words):
     (tmp_path / "train.py").write_text("raise SystemExit('no data')")
+    make(tmp_path, {"config.yaml": "rate: 0.1", "photo.png": "a cat"})
+    for rank in (0, 1):
+        run_of([Record("train.py", rank=rank, ranks=2)]).save(tmp_path / f"rank{rank}.json")
+    (tmp_path / "link.json").symlink_to("rank0.json")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
+    before = contents(tmp_path)
     assert main(shlex.split(arguments)) == 1
     assert words in capsys.readouterr().err
-    assert (tmp_path / "train.py").read_text().startswith("raise")
+    assert contents(tmp_path) == before
 
 
-def test_a_command_for_another_checkout(tmp_path):
-    (tmp_path / "old one").mkdir()
-    checks = "assert (os.environ['SIZE'], sys.argv[1:]) == ('4', ['$HOME; a'])\nwhile True: step()"
-    (tmp_path / "old one/train.py").write_text(TRAIN + checks)
-    text = f"cd '{tmp_path}/old one' && SIZE=4 {sys.executable} -u train.py '$HOME; a'"
-    assert Command(text).run(["--steps", "3"]).steps == 3
+def test_a_report_may_replace_an_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for steps in (1, 2):
+        for rank in (0, 1):
+            run_of([Record("train.py", steps, rank=rank, ranks=2)]).save(f"rank{rank}.json")
+        assert main(["report", "--json=run.json", "--html=r.html", "rank0.json", "rank1.json"]) == 0
+        assert main(["trace", str(traces.BERT), "--plot", "timeline.pdf"]) == 0
+        assert saved(tmp_path)["steps"] == steps
 
 
-@pytest.mark.parametrize(
-    ("seconds", "verdict", "status"),
-    [
-        ([2] * 6, "slower", 1),
-        ([0.5] * 6, "faster", 0),
-        ([1] * 6, "same", 0),
-        ([0.5, 2] * 3, "inconclusive", 0),
-    ],
-)
-def test_compare_takes_turns_and_sets_the_exit_status(
-    monkeypatch, capsys, seconds, verdict, status
-):
-    order, times = [], {"a.py": iter([1] * 12), "b.py": iter(seconds * 2)}
+def test_an_option_after_the_scripts_name_gets_a_hint_unless_the_script_knows_it(tmp_path):
+    make(tmp_path, {"train.py": "options = ['--steps']"})
+    said = stepwatch(tmp_path, "run", "train.py", "--html", "r.html", "--steps", "3").stderr
+    assert ("Hint: --html came after" in said, "Hint: --steps" in said) == (True, False)
 
-    def run(command, options):
-        order.append(command.text)
-        return SimpleNamespace(steps=9, step_seconds=next(times[command.text]), startup_seconds=50)
 
-    monkeypatch.setattr(Command, "run", run)
-    assert main(["compare", "a.py", "b.py", "--fail-if-slower"]) == status
-    assert verdict in capsys.readouterr().out
-    assert [sorted(order[at : at + 2]) for at in range(0, 12, 2)] == [["a.py", "b.py"]] * 6
-    assert main(["compare", "a.py", "b.py"]) == 0
+SECRETS = """
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_TOKEN"] = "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"
+private_recipe = 1
+
+def notify(*_):
+    time.sleep(0.01)
+
+for _ in range(80):
+    step()
+    neighbour = 2
+    notify("sk-MADEUP0123456789madeup"), time.sleep(0.02)  # the key is also MADEUP
+"""
+
+
+def test_a_report_quotes_only_costly_lines_and_masks_their_strings(tmp_path):
+    make(tmp_path, {"train.py": TRAIN + SECRETS})
+    words = "run", "--json", "run.json", "--html", "run.html", "train.py", "--token", "MADEUP"
+    terminal = stepwatch(tmp_path, *words).stderr
+    assert 'notify("…"), time.sleep(0.02)' in terminal
+    for text in (terminal, *((tmp_path / name).read_text() for name in ("run.json", "run.html"))):
+        assert "time.sleep(0.02)" in text
+        assert not [word for word in ("MADEUP", "private_recipe", "OMP_NUM") if word in text]
 
 
 RANKS = """
 import torch.distributed as dist
 rank = int(os.environ["RANK"])
 dist.init_process_group("gloo", sys.argv[1], rank=rank, world_size=2)
+if rank == 0:
+    torch.save(model.state_dict(), "start.pt")
+dist.barrier()
+model.load_state_dict(torch.load("start.pt"))
 model = torch.nn.parallel.DistributedDataParallel(model)
 while True:
     step()
@@ -274,6 +301,6 @@ def test_under_torchrun_the_ranks_stop_together_and_the_straggler_is_named(tmp_p
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("1. straggler") == 1
+    assert (done.stderr.count("1. straggler"), (tmp_path / "start.pt").exists()) == (1, False)
     assert main(["report", *(str(tmp_path / f"run.rank{rank}.json") for rank in (0, 1))]) == 0
     assert "time.sleep(0.1 * rank)\n   Rank 1 needs" in capsys.readouterr().out

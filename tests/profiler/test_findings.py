@@ -9,6 +9,7 @@ import pytest
 
 import stepwatch as sw
 from stepwatch._core.call_stack import Line
+from stepwatch._core.masking import masked_code
 from stepwatch.profiler.collect.stacks import Place
 from stepwatch.profiler.collect.tally import Tally
 from stepwatch.profiler.collect.window import waits_of, window_of
@@ -108,6 +109,7 @@ CASES = {
     "copies": (record(**busy(0.005, transfer=0.005)), "data", 2, None, "pin memory"),
     "exposed": (record(**busy(0.005, communication=0.005)), "communication", 2, None, "no_sync"),
 }
+CEILINGS = {"host", "saving", "chores", "samples", "stacking", "unfused", "hidden in part"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -116,7 +118,11 @@ def test_the_cause_is_the_one_finding_with_its_price_line_and_advice(name):
     run = run_of([seen])
     [found] = run.findings
     assert (run.bottleneck, found.kind, found.lineno) == (kind, kind, lineno)
-    assert found.max_speedup == (gain and pytest.approx(gain, abs=0.001))
+    assert found.share == (gain and pytest.approx(1 - 1 / gain, abs=0.001))
+    if name in CEILINGS:  # with room for the error of 500 samples
+        assert gain < found.max_speedup < 1.2 * gain
+    else:
+        assert (found.max_speedup, "at most" in repr(run)) == (None, False)
     assert words in found.evidence + found.advice
     assert sum(run.phases.values()) == pytest.approx(1)
 
@@ -158,7 +164,8 @@ def test_unclear_comes_with_the_next_thing_to_try(seen, words):
 
 
 def test_a_switch_leads_and_is_placed_where_it_is_set():
-    source = ["# set_detect_anomaly(True)", "set_detect_anomaly(False)", "set_detect_anomaly(True)"]
+    code = "# set_detect_anomaly(True)\nset_detect_anomaly(False)\nset_detect_anomaly(True)"
+    source = masked_code(code).split("\n")
     run = run_of([record(cost(9), switches=["anomaly"], sources={"train.py": source})])
     assert [(it.kind, it.lineno) for it in run.findings] == [("switch", 3), ("host", 9)]
 
@@ -166,7 +173,7 @@ def test_a_switch_leads_and_is_placed_where_it_is_set():
 def test_a_leak_ranks_above_a_modest_cost_but_below_steps_that_get_slower():
     def kinds(*costs, **facts):
         run = run_of([record(*costs, memory=memory("process", RISING), **facts)])
-        assert max(it.max_speedup or 0 for it in run.findings) < 2
+        assert max(it.share or 0 for it in run.findings) < 0.5
         return [it.kind for it in run.findings]
 
     assert kinds(cost(0.6)) == ["memory-growth", "host"]
@@ -177,7 +184,7 @@ def test_a_leak_ranks_above_a_modest_cost_but_below_steps_that_get_slower():
 def test_the_rank_that_the_others_wait_for():
     early = [record(cost(2, "backward", lineno=2), rank=rank, ranks=3) for rank in (0, 2)]
     [found] = run_of([*early, record(cost(2), rank=1, ranks=3)]).findings
-    assert (found.kind, found.lineno, found.max_speedup) == ("straggler", 9, pytest.approx(3))
+    assert (found.kind, found.lineno, found.share) == ("straggler", 9, pytest.approx(2 / 3))
     assert found.evidence.startswith("Rank 1 ")
     assert run_of(early).bottleneck == "compute"
     assert "2 of 3 ranks" in run_of(early).notices[0]
@@ -231,6 +238,19 @@ def test_a_forward_pass_that_comes_in_rare_long_bursts_is_validation():
     assert found == {1: ("forward", "", None), 7: ("other", "validation", 101 / 5)}
 
 
+def test_a_rare_forward_pass_with_a_backward_pass_of_its_own_is_training():
+    tally = Tally()
+    for step in range(1, 101):
+        tally.add(place("backward", 2), 0.01, step)
+        if step % 5 == 0:  # as a GAN's generator steps
+            tally.add(place("forward", 7), 0.1, step)
+            tally.add(place("backward", 2), 0.2, step)
+    assert {(it.phase, it.activity) for it in tally.costs(101, 0.01, None)} == {
+        ("forward", ""),
+        ("backward", ""),
+    }
+
+
 def test_all_of_a_line_that_asks_for_a_collection_is_the_collectors(tmp_path):
     (script := tmp_path / "train.py").write_text("gc.collect()\nwork()\n")
     tally = Tally()
@@ -273,7 +293,7 @@ def test_a_profile_says_which_line_waited_and_how_busy_the_gpu_was(tmp_path):
 
 def test_with_no_profile_whatever_may_wait_for_the_gpu_is_not_blamed(tmp_path):
     (script := tmp_path / "train.py").write_text("return batch.to(device)\ntime.sleep(1)")
-    places = [Place("data", "", "", (str(script), line), None) for line in (1, 2)]
+    places = [Place("data", "", "", (str(script), line), None, line == 1) for line in (1, 2)]
     places += [place("optimizer", 9), Place("other", "framework", "Trainer.train", None, None)]
     tally = Tally()
     for each in places:

@@ -207,3 +207,22 @@ def test_masks(name, mask, expected):
 
     found = Model()({name: mask})
     assert (found and masks.counts_of(*found)) == expected
+
+
+def test_only_the_call_that_can_wait_for_a_gpu_is_marked_and_not_its_whole_line(seen):
+    class Table:
+        def sin(self):
+            return seen("sin", self, out=1)
+
+        def to(self, _):
+            return seen("to", self, out=1)
+
+        def __float__(self):
+            return seen("float", 1.0, out=1)
+
+    float(Table().sin().to(str("é")))  # noqa: UP018
+    assert {name: it.may_wait for name, it in seen.items()} == {
+        "sin": False,
+        "to": True,
+        "float": True,
+    }

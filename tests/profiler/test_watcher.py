@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import sys
 import threading
@@ -9,8 +10,10 @@ import torch
 from torch import nn
 
 import stepwatch as sw
+from stepwatch._core.masking import masked_code
 from stepwatch.measuring.machine import cpu_quota
-from stepwatch.profiler.collect import holders, window
+from stepwatch.profiler.collect import device_clock, holders, watcher, window
+from stepwatch.profiler.collect.limit import Limit
 from stepwatch.profiler.record import Memory, Record
 
 
@@ -30,6 +33,42 @@ def test_several_optimizers_in_turn_make_one_step_and_are_not_cut_apart(capsys):
                 pytest.fail("The script's own handler caught the stop.")
     assert (watched.result.steps, len(done)) == (5, 10)
     assert "stopped early, after step 5" in capsys.readouterr().out
+
+
+def test_a_bare_except_does_not_keep_the_block_going_or_skip_an_exit():
+    optimizer, done, earlier = sgd(), [], sys.gettrace()
+    with sw.watch(steps=5) as watched, contextlib.ExitStack() as exits:
+        exits.callback(done.append, "closed")
+        while len(done) < 100:
+            with contextlib.suppress(BaseException):
+                optimizer.step()
+            done.append("step")
+    assert (watched.result.steps, done, sys.gettrace()) == (5, ["step"] * 5 + ["closed"], earlier)
+
+
+def test_it_stops_on_time_when_one_optimizer_steps_less_often():
+    critic, generator = sgd(), sgd()
+    with sw.watch(steps=7) as watched:
+        for number in range(100):
+            critic.step()
+            if number % 5 == 0:
+                generator.step()
+    assert watched.result.steps == 7
+
+
+def test_of_two_optimizers_the_slow_one_is_named():
+    class Slow(torch.optim.Adam):
+        def step(self):
+            samples = watched._watcher.record.samples
+            while watched._watcher.probes and watched._watcher.record.samples < samples + 5:
+                time.sleep(0.001)
+
+    first, second = sgd(), sgd(Slow)
+    with sw.watch(steps=4) as watched:
+        while True:
+            first.step()
+            second.step()
+    assert watched._watcher.record.optimizer == "Slow"
 
 
 def test_an_optimizer_inside_another_counts_once():
@@ -236,30 +275,106 @@ def test_a_containers_quota(tmp_path, files, cores):
     assert cpu_quota(tmp_path) == cores
 
 
-def test_a_window_opens_and_closes_inside_the_optimizers_hook(device, monkeypatch, capfd):
-    start = window.Profile.__init__
+def test_a_window_takes_the_last_steps_and_they_are_not_timed(device, monkeypatch, capfd):
+    start, now = window.Profile.__init__, [0]
 
     def wanted(self, *given, **named):
         start(self, *given, **named)
-        self._wanted = True
+        self.is_wanted = True
 
     monkeypatch.setattr(window.Profile, "__init__", wanted)
     monkeypatch.setattr(window.KinetoStepTracker, "_step_dict", {})
-    monkeypatch.setattr(window, "WARM_SECONDS", 0)
-    monkeypatch.setattr(window, "SECONDS", 0.1)
+    monkeypatch.setattr(watcher, "perf_counter", lambda: now[0])
     model = nn.Linear(4, 4, device=device)
     optimizer = torch.optim.SGD(model.parameters())
-    with sw.watch() as watched:
-        for _ in range(40):
+    with sw.watch(steps=40) as watched:
+        while True:
             model(torch.ones(4, device=device)).sum().backward()
+            now[0] += 9 if sw.active_switches().profiler else 0.25
             optimizer.step()
-            time.sleep(0.02)
+    assert (watched.result.steps, watched._watcher.record.profiled_steps) == (40, 4)
+    assert watched.result.step_seconds == pytest.approx(0.25, abs=0.01)
     trace = watched._watcher.probes.profile.trace
-    assert 1 <= trace.step_count <= 6
+    assert trace.step_count == 4
     assert (trace.kernel_count > 0) == (device.type == "cuda")
     assert not sw.active_switches()
     assert "switch" not in [it.kind for it in watched.result.findings]
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("steps", "seconds", "window_after", "last"),
+    [(None, None, None, None), (100, None, 96, 100), (8, None, 6, 8), (None, 10, 38, 41)],
+)
+def test_only_a_run_that_is_about_to_end_is_profiled(steps, seconds, window_after, last):
+    limit, record, found = Limit(steps, seconds), Record("", steps=1), None
+    while not limit.is_reached(record) and record.steps < 1000:
+        record.add_step(0.25)
+        record.steps += 1
+        limit.settle(record, True, agree=lambda step: step)
+        if found is None and limit.is_time_to_profile(record):
+            found = record.steps
+    assert (found, limit.last_step) == (window_after, last)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_rival"),
+    [
+        ("user_profile = load_profile(name)", False),
+        ("trainer = Trainer(profiler=None)", False),
+        ("# TODO: try torch.profiler", False),
+        ("from torch.profiler import profile", True),
+        ("trainer = Trainer(profiler='pytorch')", True),
+        ("with torch.cuda.graph(graph):", True),
+    ],
+)
+def test_only_a_profiler_or_a_graph_of_the_scripts_own_rules_the_window_out(line, is_rival):
+    record = Record("", sources={"train.py": [masked_code(line)]})
+    assert window.Profile(record, torch.device("cuda"), wanted=True).is_wanted != is_rival
+
+
+@pytest.mark.parametrize("host_goes_on_for", [0, 60])
+def test_the_clock_stops_when_the_gpu_has_done_the_last_step(monkeypatch, host_goes_on_for):
+    clocks = {"host": 0, "gpu": 0}
+
+    def wait(*_):
+        clocks["host"] = max(clocks.values())
+
+    class Event:
+        synchronize = wait
+
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self, stream):
+            self.reached = max(clocks.values())
+
+        def elapsed_time(self, later):
+            return 1e3 * (later.reached - self.reached)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(device_clock, "wait_for", wait)
+    monkeypatch.setattr(device_clock, "perf_counter", lambda: clocks["host"])
+    clock = device_clock.DeviceClock(torch.device("cuda"))
+    clocks.update(host=1, gpu=8)
+    clock.mark_step()
+    clocks["host"] += host_goes_on_for
+    assert clock.queued_seconds() == 7
+
+
+@pytest.mark.cuda
+def test_a_run_with_no_limit_counts_the_work_that_is_still_queued():
+    optimizer = torch.optim.SGD([torch.ones(1, device="cuda", requires_grad=True)])
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with sw.watch() as watched:
+        optimizer.step()
+        start.record()
+        torch.cuda._sleep(10**9)
+        end.record()
+        optimizer.step()
+    assert watched.result.step_seconds > 0.9 * start.elapsed_time(end) / 1e3
 
 
 @pytest.mark.cuda

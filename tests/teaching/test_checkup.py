@@ -82,6 +82,8 @@ def test_a_card_that_is_too_old_for_triton_is_told_so(
     text = report(capsys)
     assert ("too old for Triton" in text) == is_too_old
     assert "C compiler" not in text
+    for loss in ("counts graphs, and times nothing", "skips the round on torch.compile"):
+        assert (loss in text) == is_too_old
 
 
 def test_a_gpu_that_fails_at_its_first_kernel(t4, monkeypatch, capsys):

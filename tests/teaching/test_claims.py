@@ -59,6 +59,7 @@ def test_absent_hardware_is_named_and_nothing_is_run(shown):
 
 def test_a_triton_that_cannot_start_counts_as_absent(shown, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
     monkeypatch.setitem(sys.modules, "triton.runtime", SimpleNamespace(driver=None))
     claims.timed("a", "Text.", lambda: 1 / 0, above=1, on="triton")
     assert shown[0].label == "needs a CUDA GPU and Triton"

@@ -1,17 +1,19 @@
 """Finding the user's own line of code on the call stack."""
 
+import contextlib
 import linecache
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 
 from stepwatch._core.display import notebook_shell
+from stepwatch._core.masking import masked_code
 
 OURS = Path(__file__).parents[1]
 TORCH = Path(getattr(find_spec("torch"), "origin", "torch/")).parent
@@ -26,8 +28,8 @@ class Line:
     code: str = field(default="", kw_only=True)  # kept, since the file may change or be elsewhere
 
     def __post_init__(self) -> None:
-        code = self.code or linecache.getline(self.filename, self.lineno).strip()
-        object.__setattr__(self, "code", code)
+        lines = [] if self.code else source_of(self.filename)[self.lineno - 1 : self.lineno]
+        object.__setattr__(self, "code", self.code or "".join(lines).strip())
 
     @property
     def place(self) -> str:
@@ -37,10 +39,22 @@ class Line:
             name_of = getattr(shell.compile, "format_code_name", _any_cell)
             if cell := name_of(self.filename):
                 return f"{' '.join(cell)}, line {self.lineno}"
-        path, here = Path(self.filename), Path.cwd()
+        path = Path(self.filename)
         if installed := [at for at, part in enumerate(path.parts) if part in INSTALLED]:
             path = Path(*path.parts[installed[-1] + 1 :])
-        return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{self.lineno}"
+        with contextlib.suppress(ValueError, FileNotFoundError):  # It is not under this folder.
+            path = path.relative_to(Path.cwd())
+        return f"{path}:{self.lineno}"
+
+
+def source_of(filename: str) -> list[str]:
+    """A file's lines as a report may quote them, with what may be secret masked."""
+    return _masked_lines("".join(linecache.getlines(filename)))
+
+
+@lru_cache(256)
+def _masked_lines(source: str) -> list[str]:
+    return [line.rstrip() for line in masked_code(source).split("\n")]
 
 
 def _any_cell(filename: str) -> tuple[str] | None:

@@ -1,6 +1,7 @@
 """Autograd's insides: the graph that it records, its hooks, and its backward pass."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -28,6 +29,13 @@ def graph_of(tensor: Tensor) -> set[Any]:
             nodes.add(node)
             waiting += [parent for parent, _ in node.next_functions]
     return nodes
+
+
+def values_in_graph(tensor: Tensor) -> int:
+    """How many values the operators that led to a tensor have put out, in all."""
+    nodes = [it for it in graph_of(tensor) if not hasattr(it, "variable")]
+    outputs = [each for node in nodes for each in node._input_metadata]
+    return sum(math.prod(each.shape) for each in outputs if not each.is_nested_tensor)
 
 
 def has_custom_function(nodes: set[Any]) -> bool:

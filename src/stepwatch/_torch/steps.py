@@ -31,13 +31,18 @@ class StepHook:
         module = sys.modules.get("torch.optim.optimizer")
         if not self._handle and hasattr(module, "register_optimizer_step_post_hook"):
             # If the compiler traced the hook, its count would force a recompile at each step.
-            hook = sys.modules["torch"]._disable_dynamo(lambda *given: self._after_step(*given))
+            hook = never_compiled(lambda *given: self._after_step(*given))
             self._handle = module.register_optimizer_step_post_hook(hook)  # type: ignore[union-attr]
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         # One optimizer's step may call another's, or its parent class's.
         if sum(frame.f_code.co_qualname == STEP_WRAPPER for frame in stack()) < 2:
             self._stepped(optimizer)
+
+
+def never_compiled(function: Callable[..., Any], recursive: bool = True) -> Callable[..., Any]:
+    """Like `torch.compiler.disable`, but it does not import the compiler until it is called."""
+    return sys.modules["torch"]._disable_dynamo(function, recursive)  # type: ignore[no-any-return]
 
 
 def failed_guards() -> dict[CodeType, dict[str, str]]:

@@ -5,7 +5,8 @@ from typing import Self
 
 from stepwatch._core import display
 from stepwatch._core.arguments import check_count, check_positive
-from stepwatch.profiler.collect.watcher import Enough, Watcher
+from stepwatch.profiler.collect.stopping import Enough
+from stepwatch.profiler.collect.watcher import Watcher
 from stepwatch.profiler.result import Run, run_of
 
 

@@ -1,13 +1,14 @@
 """What was seen of one process. Its size hardly grows with the length of the run."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stepwatch._core.call_stack import Line
+from stepwatch._core.masking import MASK
 
 PHASES = ("data", "forward", "backward", "optimizer", "compile", "other")
 MOST_STEP_TIMES = 512
-CONTEXT = range(-2, 3)  # the lines that are shown around a marked one
+WORTH_QUOTING = 0.01  # the share of the time from which a line's code is shown
 
 
 @dataclass
@@ -54,10 +55,11 @@ class Window:
 
 @dataclass
 class Record:
-    """`seconds` run from the end of the first step to the end of the last."""
+    """`seconds` run from the end of the first step to the end of the last one that was timed."""
 
     script: str
     steps: int = 0
+    profiled_steps: int = 0  # the last ones, which a profiler slowed and which are not timed
     seconds: float = 0.0
     startup_seconds: float = 0.0
     tail_seconds: float = 0.0
@@ -70,7 +72,7 @@ class Record:
     holder: tuple[str, Line | None] | None = None  # a variable that grows with each step
     device: str = "cpu"
     window: Window | None = None
-    optimizer: str = ""
+    optimizer: str = ""  # the one that took the most time
     can_fuse: bool = False
     operators: float = 0.0  # that autograd recorded in each step
     threads: int = 0
@@ -87,8 +89,12 @@ class Record:
     notices: list[str] = field(default_factory=list)
 
     @property
+    def timed_steps(self) -> int:
+        return self.steps - 1 - self.profiled_steps
+
+    @property
     def step_seconds(self) -> float:
-        return self.seconds / max(self.steps - 1, 1)
+        return self.seconds / max(self.timed_steps, 1)
 
     @property
     def idle_share(self) -> float:
@@ -107,7 +113,7 @@ class Record:
         self.seconds += seconds
 
     def mean_step_times(self) -> list[float]:
-        whole = self.step_times[: (self.steps - 1) // self.group]
+        whole = self.step_times[: self.timed_steps // self.group]
         return [seconds / self.group for seconds in whole]
 
     def costs_of(self, *names: str) -> list[Cost]:
@@ -127,19 +133,32 @@ class Record:
         return sum(cost.seconds for cost in costs) / (sum(it.seconds for it in self.costs) or 1)
 
     def line_with(self, pattern: str) -> Line | None:
-        """The first line of the user's that matches, outside a comment."""
+        """The first line of the user's that matches."""
         for filename, lines in self.sources.items():
             for lineno, code in enumerate(lines, 1):
-                if re.search(pattern, code.partition("#")[0]):
+                if re.search(pattern, code):
                     return Line(filename, lineno, code=code.strip())
         return None
 
-    def keep_only_quotable(self, patterns: list[str]) -> None:
-        """A saved run gets passed around, and the rest of a script may be private."""
-        lines = [*(cost.line for cost in self.costs + self.rivals), *map(self.line_with, patterns)]
-        near = {(it.filename, it.lineno + away) for it in lines if it for away in CONTEXT}
-        for name, source in self.sources.items():
-            source[:] = (code * ((name, at) in near) for at, code in enumerate(source, 1))
+    def quoting_only(self, blamed: set[tuple[str | None, int | None]]) -> "Record":
+        """A copy with the code of these lines and of the costly ones alone, to be passed on."""
+        costly = [it[0].line for it in by_line(self.costs) if self.share(it) >= WORTH_QUOTING]
+        quoted = blamed | {(line.filename, line.lineno) for line in costly if line}
+
+        def checked(line: Line | None) -> Line | None:
+            is_quoted = line is None or (line.filename, line.lineno) in quoted
+            return line if is_quoted else line and replace(line, code=MASK)
+
+        return replace(
+            self,
+            costs=[replace(cost, line=checked(cost.line)) for cost in self.costs],
+            rivals=[replace(cost, line=checked(cost.line)) for cost in self.rivals],
+            holder=self.holder and (self.holder[0], checked(self.holder[1])),
+            sources={
+                name: [code if (name, at) in quoted else "" for at, code in enumerate(lines, 1)]
+                for name, lines in self.sources.items()
+            },
+        )
 
 
 def by_line(costs: list[Cost]) -> list[list[Cost]]:

@@ -8,7 +8,7 @@ from textwrap import shorten
 from stepwatch._core import display, reports
 from stepwatch._core.display import format_seconds
 from stepwatch._core.reports import DataFrame, frame_of
-from stepwatch._core.saving import FileName, Saveable, write_whole
+from stepwatch._core.saving import FileName, Saveable, check_replaceable, read, write_whole
 from stepwatch.profiler.record import PHASES, Record, by_line
 from stepwatch.profiler.rules import judging
 from stepwatch.profiler.rules.finding import Finding, listed
@@ -52,12 +52,16 @@ class Run(reports.Report, Saveable):
         """Write one page that needs no other file, with the figures and your annotated lines.
 
         Args:
-            path: The file to write.
+            path: The file to write. One that exists must be an earlier page.
         """
+        check_replaceable(path := Path(path).expanduser(), "html")
+        write_whole(path, self._page())
+
+    def _page(self, with_figures: bool = True) -> str:
         from stepwatch.profiler.render import page
 
-        text = page.page_of(judging.slowest_of(self._records), self.phases, self._repr_html_())
-        write_whole(Path(path).expanduser(), text)
+        record = judging.slowest_of(self._records)
+        return page.page_of(record, self.phases if with_figures else None, self._repr_html_())
 
     def _body(self) -> str:
         record = judging.slowest_of(self._records)
@@ -100,9 +104,25 @@ def run_of(records: list[Record]) -> Run:
     if phases["compile"] > 0.1 and "recompile" not in [finding.kind for finding in findings]:
         notices.append("It still compiled after the first step. In a long run that counts less.")
     bottleneck = findings[0].kind if findings else "unclear"
-    step_seconds = record.step_seconds if record.steps > 1 else None
+    step_seconds = record.step_seconds if record.timed_steps > 0 else None
     times = record.steps, step_seconds, record.startup_seconds
-    return Run(*times, phases, bottleneck, findings, tuple(notices), records)
+    return Run(*times, phases, bottleneck, findings, tuple(notices), [*map(_quotable, records)])
+
+
+def read_runs(paths: list[Path]) -> Run:
+    """One saved run, or the ranks of one job joined."""
+    runs: list[Run] = [read(path, [Run]) for path in paths]
+    records = [record for run in runs for record in run._records]
+    if len({it.rank for it in records}) < len(records) or len({it.ranks for it in records}) > 1:
+        raise ValueError(
+            "These files are not the ranks of one job. Report each run by itself. To time two "
+            "versions against each other, use `stepwatch compare`."
+        )
+    return runs[0] if len(runs) == 1 else run_of(records)
+
+
+def _quotable(record: Record) -> Record:
+    return record.quoting_only({(it.filename, it.lineno) for it in judging.findings_of(record)})
 
 
 def _paragraph(text: str) -> reports.Marked:

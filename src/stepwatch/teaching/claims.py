@@ -20,6 +20,7 @@ from stepwatch._core import display
 from stepwatch.measuring.machine import usable_cores
 from stepwatch.measuring.results import Variant
 from stepwatch.measuring.statistics import Estimate
+from stepwatch.teaching.compiler import why_no_triton
 from stepwatch.techniques.precision.support import support_of
 
 MIME_TYPE = "application/vnd.stepwatch.claim+json"
@@ -222,14 +223,7 @@ def _can_generate_code() -> bool:
 
 
 def _triton_works() -> bool:
-    # Triton comes with torch, but builds its driver on first use, which takes a C compiler.
-    try:
-        from triton.runtime import driver
-
-        driver.active.get_current_target()
-    except Exception:
-        return False
-    return True
+    return why_no_triton() is None
 
 
 def _scope(id: str, on: str) -> tuple[str, bool]:

@@ -1,79 +1,95 @@
-"""`stepwatch compare`: two commands, each run afresh in every round."""
+"""One of the two commands of `stepwatch compare`: reading it, and running it once."""
 
+import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from random import Random
-from statistics import median
 
-from stepwatch._core import display, saving
-from stepwatch.measuring.statistics import Verdict, speedup_of
-from stepwatch.profiler.result import NO_STEPS, Run
+from stepwatch._core.masking import masked_command
+from stepwatch.profiler.result import NO_STEPS, Run, read_runs
+from stepwatch.trials import training
+from stepwatch.trials.observed import Training
+from stepwatch.trials.trial import Unprotected
 
 FORM = '"[cd FOLDER &&] [NAME=VALUE] [python] SCRIPT [ARGUMENTS]"'
+WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\<>|;&()`])+"""
+COMMAND = re.compile(
+    rf"\s*(?P<cd>cd[ \t]+{WORD}\s*&&\s*)?(?P<variables>(?:\w+=(?:{WORD})?[ \t]+)*)"
+    rf"(?P<words>{WORD}(?:(?:[ \t]|\\\n)+{WORD})*)\s*",
+    re.DOTALL,
+)
+DESCRIBE = "import json, os, sys; print(json.dumps([os.getcwd(), dict(os.environ), sys.argv[1:]]))"
+SHOWN_ERROR = 3000  # characters
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One run of a command."""
+
+    run: Run
+    ranks: list[Training]
 
 
 class Command:
-    """No shell sees it, so the few forms that two checkouts need are read here."""
-
     def __init__(self, text: str) -> None:
-        self.text, self.folder, self.variables = text, ".", dict(os.environ)
-        words = shlex.split(text, posix=os.name != "nt")
-        if words[:1] == ["cd"] and words[2:3] == ["&&"]:
-            self.folder, words = os.path.expanduser(words[1]), words[3:]
-        while words and re.match(r"\w+=", words[0]):
-            name, _, self.variables[name] = words.pop(0).partition("=")
+        parts = COMMAND.fullmatch(text)
+        outside_single_quotes = re.sub(r"""("(?:\\.|[^"\\])*")|'[^']*'""", r"\1", text)
+        if parts is None or re.search(r"(?<!\\)(\$\(|`)", outside_single_quotes):
+            raise ValueError(
+                "That is not a command that can be watched: it has a pipe, a redirection, an open "
+                f"quote or a second command. Write {FORM}."
+            )
+        self.shown = masked_command(text)
+        self.folder, self.variables, words = _expanded(parts)
         start = next((at for at, it in enumerate(words) if it == "-m" or it.endswith(".py")), None)
-        if start is None or {"&&", "||", "|", ";", ">", "<"} & set(words):
-            raise ValueError(f"{text!r} is not a command that can be watched. Write {FORM}.")
+        if start is None:
+            raise ValueError(f"{self.shown!r} is not a command that can be watched. Write {FORM}.")
         # The launcher is Python or torchrun, with its options.
         self.launcher, self.script = words[:start] or [sys.executable], words[start:]
+        if self.script[:2] == ["-m", "torch.distributed.run"]:
+            raise ValueError("Write `torchrun` in place of `python -m torch.distributed.run`.")
 
-    def run(self, options: list[str]) -> Run:
-        with tempfile.TemporaryDirectory() as folder:
-            watched = ["-m", "stepwatch", "run", "--no-profile", "--json", f"{folder}/run.json"]
-            done = subprocess.run(
-                [*self.launcher, *watched, *options, *self.script],
-                cwd=self.folder,
-                env=self.variables,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-            )
-            if done.returncode or not (saved := sorted(Path(folder).glob("*.json"))):
-                said = done.stderr.decode(errors="replace").strip()[-3000:]
-                raise ValueError(f"{self.text!r} ended with status {done.returncode}:\n{said}")
-            run: Run = saving.read(saved[0], [Run])
+    def run(self, limit: list[str], protection: Unprotected, count_work: bool = False) -> Outcome:
+        """Counting the work slows the steps, so such a run is not for timing."""
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as errors:
+            # Protection is our business, so that it covers the launcher and all its ranks.
+            watched = ["-m", "stepwatch", "run", "--no-profile", "--allow-writes", *limit]
+            command = [*self.launcher, *watched, "--json", f"{folder}/run.json", *self.script]
+            variables = self.variables | training.variables(folder, count_work)
+            streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": errors}
+            with protection.start(
+                command, folder, cwd=self.folder, env=variables, **streams
+            ) as child:
+                status = child.wait(protection.check)
+                protection.check()
+            if child.signals:
+                raise KeyboardInterrupt
+            if status or not (ranks := training.read_all(folder)):
+                errors.seek(0)
+                said = errors.read().decode(errors="replace").strip()[-SHOWN_ERROR:]
+                how = f"with status {status}" if status else "without Python's clean-up"
+                raise ValueError(f"{self.shown!r} ended {how}:\n{said}")
+            run = read_runs(sorted(Path(folder).glob("run*.json")))
         if run.step_seconds is None:
             why = "Let it take more than one." if run.steps else NO_STEPS
-            raise ValueError(f"{self.text!r} has no time per step. {why}")
-        return run
+            raise ValueError(f"{self.shown!r} has no time per step. {why}")
+        return Outcome(run, ranks)
 
 
-def compare_commands(texts: list[str], options: list[str], rounds: int, margin: float) -> Verdict:
-    """Prints the table, and returns the verdict on the second."""
-    commands, runs = [*map(Command, texts)], list[list[Run]]([[], []])
-    for number in range(1, rounds + 1):
-        print(f"stepwatch: round {number} of {rounds}", file=sys.stderr, flush=True)
-        for at in Random().sample([0, 1], 2):
-            runs[at].append(commands[at].run(options))
-    times = [[run.step_seconds or 0 for run in side] for side in runs]
-    found = speedup_of(times[0], times[1], margin)
-    speedup = display.format_value(found.speedup, found.interval, display.format_ratio)
-    interval = display.format_interval(found.interval, display.format_ratio)
-    rows = [["", "steps", "start-up", "per step", "speed-up", "95% interval", "verdict"]]
-    for name, side, seconds in zip("AB", runs, times, strict=True):
-        medians = median(run.startup_seconds for run in side), median(seconds)
-        rows.append([name, f"{side[0].steps:,}", *map(display.format_seconds, medians)])
-        rows[-1] += [speedup, interval, found.verdict] if name == "B" else ["", "", "baseline"]
-    print(f"A: {texts[0]}\nB: {texts[1]}\n\n{display.text_table(rows)}")
-    print(f"{rounds} rounds of fresh processes in random order, margin {100 * margin:g}%")
-    if runs[0][0].steps != runs[1][0].steps and "--seconds" not in options:
-        print("Notice: They take different numbers of steps, so a step may not be the same work.")
-    if found.verdict == "inconclusive":
-        print("Notice: For a verdict, raise --rounds, or let each run take more steps.")
-    return found.verdict
+def _expanded(parts: re.Match[str]) -> tuple[str, dict[str, str], list[str]]:
+    """The folder, the variables and the words, with ~, $NAME and * as the shell expands them."""
+    if not (shell := shutil.which("bash" if os.name == "posix" else "sh") or shutil.which("sh")):
+        raise ValueError("Reading a command takes a POSIX shell. On Windows, use Git Bash or WSL.")
+    describe = shlex.join([sys.executable, "-I", "-S", "-c", DESCRIBE])
+    line = f"{parts['cd'] or ''}{parts['variables']}{describe} {parts['words']}"
+    done = subprocess.run([shell, "-c", line], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise ValueError(f"The command cannot be run: {done.stderr.strip()}. Write {FORM}.")
+    folder, variables, words = json.loads(done.stdout.splitlines()[-1])
+    return folder, variables, words

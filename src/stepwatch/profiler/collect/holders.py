@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from stepwatch._core.masking import masked_code
 from stepwatch._torch.autograd import graph_of
 from stepwatch.profiler.record import Record
 
@@ -40,7 +41,7 @@ class Search:
         if growth >= (record.steps - self._step) / 2:
             word = r"\b" + re.escape(name).replace('"', "[\"']") + r"(?!\w)"
             adding = rf"{word}(\s*\+=|\s*=[^=].*{word}|\.(append|extend)\(|\[.*\]\s*=[^=])"
-            record.holder = name, record.line_with(adding)
+            record.holder = masked_code(name), record.line_with(adding)
         self._sizes, self._step, self._bytes = sizes, record.steps, now
         self._counts += 1
 

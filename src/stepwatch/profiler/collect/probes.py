@@ -7,7 +7,6 @@ which never touches a GPU.
 import contextlib
 import math
 import multiprocessing
-import os
 from collections import Counter
 from time import perf_counter
 from types import FrameType
@@ -17,12 +16,14 @@ import torch
 import torch.distributed as dist
 
 from stepwatch._core.call_stack import is_users
+from stepwatch._core.masking import masked_code
 from stepwatch._torch import steps
 from stepwatch.inspecting.monitor import WORKERS_GAP, own_memory_of
-from stepwatch.measuring.devices import wait_for
 from stepwatch.measuring.machine import cpu_quota, usable_cores
 from stepwatch.measuring.switches import active_switches
+from stepwatch.profiler import ranks
 from stepwatch.profiler.collect import holders, masks
+from stepwatch.profiler.collect.device_clock import DeviceClock
 from stepwatch.profiler.collect.stacks import Place
 from stepwatch.profiler.collect.window import Profile
 from stepwatch.profiler.record import Memory, Record
@@ -51,26 +52,29 @@ class Probes:
         if dist.is_available() and dist.is_initialized():
             record.rank, record.ranks = dist.get_rank(), dist.get_world_size()
         self.profile = Profile(record, self.device, wanted=profile)
-        self.wait()
+        self.clock = DeviceClock(device)
 
     def look(self, users: list[FrameType]) -> None:
         record, switches = self._record, active_switches()
-        was_profiling = self.profile.running
-        if not self._is_capturing():
-            self.profile.advance(self.wait)
-        if self.profile.running:
-            return  # It is due again at the next step, which the profile has to mark.
-        if self._mask and not self._is_capturing():  # Reading it now would be a host sync.
-            self._masks.append((self._mask[0], self._mask[1].detach().clone()))
-        self._mask, self._wants_mask = None, len(self._masks) < MOST_MASKS
+        if self._mask and not self.clock.is_capturing():
+            name, mask = self._mask
+            if mask.is_cpu:
+                record.padding.append(masks.counts_of(name, mask))
+            else:  # Reading it now would be a host sync.
+                self._masks.append((name, mask.detach().clone()))
+        self._mask = None
+        self._wants_mask = len(self._masks) + len(record.padding) < MOST_MASKS
         self._switches.update(["looks", *(name for name, on in vars(switches).items() if on)])
-        self._switches["profiler"] -= was_profiling
         record.threads = torch.get_num_threads()
-        record.operators = (steps.recorded_operators() - self._operators) / max(record.steps - 1, 1)
+        operators = max(
+            steps.recorded_operators() - self._operators, 0
+        )  # Each thread counts apart.
+        record.operators = operators / max(record.steps - 1, 1)
         self._workers = [child.pid for child in multiprocessing.active_children() if child.pid]
         if self.device.type == "cuda":
             self._device_memory = torch.cuda.memory_allocated(self.device)
         self._holders.look(users)
+        self._count_recompiles()
         self.due = perf_counter() + self._gap()
 
     def peek(self, frames: list[FrameType], place: Place, now: float) -> None:
@@ -80,10 +84,10 @@ class Probes:
         if self._wants_mask and place.phase == "forward":
             self._mask, self._wants_mask = masks.mask_in(frames), False
 
-    def read_memory(self) -> float:
-        """Returns the seconds that it took, which grow with the workers' memory."""
+    def read_memory(self) -> None:
+        """The time that this takes grows with the workers' memory, and so does the gap after it."""
         if (start := perf_counter()) < self._memory_due:
-            return 0
+            return
         workers, record = self._workers, self._record
         amounts = self._process.memory_info().rss, own_memory_of(workers), self._device_memory
         if not record.memory or record.seconds > record.memory[-1].seconds:
@@ -91,49 +95,47 @@ class Probes:
             record.memory.append(Memory(record.seconds, *amounts, crew))
         taken = perf_counter() - start
         self._memory_due = start + max(self._gap(), min(WORKERS_GAP, 5 + record.seconds) * taken)
-        return taken
 
-    def wait(self) -> float:
-        """Let the GPU finish its queue, and say how long that took."""
-        start = perf_counter()
-        if not self._is_capturing():
-            wait_for([self.device])
-        return perf_counter() - start
-
-    def last_step(self) -> int:
+    def agreed_last_step(self, proposal: int) -> int:
         """The step to end on. Ranks have to agree on it, or the rest would wait for ever."""
         record = self._record
         if record.ranks == 1 or not dist.is_initialized():
-            return record.steps
+            return proposal
         margin = 2 + int(0.5 / (record.step_seconds or 1))
-        return steps.agreed("stepwatch/last", record.steps + margin)
+        return steps.agreed("stepwatch/last", max(proposal, record.steps + margin))
+
+    def summarise(self) -> None:
+        """Bring the record's switches and threads up to date."""
+        record, seen = self._record, self._switches.copy()
+        if 2 * seen["anomalous"] > seen["peeks"]:  # It may be on only around the passes.
+            seen["anomaly"] = seen["looks"]
+        names = ("anomaly", "profiler", "launch_blocking", "sync_debug")
+        record.switches = [name for name in names if 2 * seen[name] > seen["looks"]]
+        used = [now - self._thread_times.get(id, 0) for id, now in self._cpu_by_thread().items()]
+        least = max(BUSY * max(used, default=0), 0.025)
+        record.busy_threads = sum(seconds > least for seconds in used)
+        record.cores = math.ceil(min(usable_cores(), cpu_quota()) / ranks.on_this_node())
 
     def finish(self) -> dict[Place, float] | None:
         """Fills the record in, and returns each place's share of time spent waiting for a GPU."""
-        record, seen = self._record, self._switches
-        names = ("anomaly", "profiler", "launch_blocking", "sync_debug")
-        seen["anomaly"] += seen["looks"] * (2 * seen["anomalous"] > seen["peeks"])
-        record.switches = [name for name in names if 2 * seen[name] > seen["looks"]]
+        self.summarise()
+        self._count_recompiles()
         with contextlib.suppress(RuntimeError):  # The GPU may be what failed.
-            record.padding = [masks.counts_of(*mask) for mask in self._masks]
-        used = [now - self._thread_times.get(id, 0) for id, now in self._cpu_by_thread().items()]
-        record.busy_threads = sum(seconds > max(BUSY * max(used), 0.025) for seconds in used)
-        sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        record.cores = math.ceil(min(usable_cores(), cpu_quota()) / sharing)
+            self._record.padding += [masks.counts_of(*mask) for mask in self._masks]
+        return self.profile.finish()
+
+    def _count_recompiles(self) -> None:
+        record = self._record
         for code, guards in steps.failed_guards().items():
             count = len(guards) - len(self._guards.get(code, ()))
             if count > (record.recompiles or (0,))[0]:
-                guard = [*guards.values()][-1].partition("\n")[0].partition("  #")[0]
+                guard = [*guards.values()][-1].partition("\n")[0]
                 name = f"{code.co_name}()" if is_users(code.co_filename) else "The model"
-                record.recompiles = count, name, guard.strip()
+                record.recompiles = count, name, masked_code(guard).strip()
                 record.gave_up = len(guards) >= steps.recompile_limit()
-        return self.profile.finish()
 
     def _gap(self) -> float:
         return max(SHORTEST_GAP, GAP_SHARE * self._record.seconds)
-
-    def _is_capturing(self) -> bool:
-        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _cpu_by_thread(self) -> dict[int, float]:
         with contextlib.suppress(psutil.AccessDenied):

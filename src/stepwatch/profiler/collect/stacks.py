@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Container, Sequence
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from stepwatch._core.call_stack import is_users
 
 Spot = tuple[str, int]  # a file and a line
 
+# Matched against an expression in which each pair of brackets, with its contents, is one "@".
+WAITING_CALL = r"(?:(?:^|\.)(?:item|cpu|tolist|to|cuda|synchronize)|^(?:float|int|bool|print))@$"
 RULES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 
@@ -25,6 +28,7 @@ class Place(NamedTuple):
     function: str
     line: Spot | None
     site: Spot | None
+    may_wait: bool = False  # whether that line was inside a call that waits for a GPU
 
 
 class _Role(NamedTuple):
@@ -40,7 +44,7 @@ class _Role(NamedTuple):
 def place_of(frames: Sequence[FrameType], loop: Container[CodeType] = ()) -> Place:
     """`frames` run from the outermost. The functions in `loop` are known to enclose the steps."""
     phase, activity, settled = "other", "", False
-    line = site = role = called = None
+    line = site = role = called = users_frame = None
     for frame in frames:
         role = role_of(frame)
         if role.phase == "forward":
@@ -57,13 +61,34 @@ def place_of(frames: Sequence[FrameType], loop: Container[CodeType] = ()) -> Pla
             phase = "other" if role.chore else role.hint or phase
         if role.owner == "user":
             line, called = (frame.f_code.co_filename, frame.f_lineno or 0), None
+            users_frame = frame
         elif role.owner == "library":
             called = called or role
     if role and role.owner == "framework" and not called and phase == "other":
         activity, called = activity or "framework", role
     site = site or line
     function = called.name if called else ""
-    return Place(phase, activity, function, site if activity == "validation" else line, site)
+    may_wait = users_frame is not None and _may_wait(users_frame.f_code, users_frame.f_lasti)
+    line = site if activity == "validation" else line
+    return Place(phase, activity, function, line, site, may_wait)
+
+
+@lru_cache(2**14)
+def _may_wait(code: CodeType, offset: int) -> bool:
+    """Whether the instruction there is such a call. The rest of its line may be the host's work."""
+    first, last, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
+    if first is None or last is None or start is None:
+        return False
+    # Columns count bytes.
+    lines = [line.encode() for line in linecache.getlines(code.co_filename)[first - 1 : last]]
+    if not lines:
+        return False
+    lines[-1] = lines[-1][:end]
+    expression = b"".join(lines)[start:].decode(errors="replace")
+    innermost_brackets = r"\([^()]*\)"
+    while re.search(innermost_brackets, expression):
+        expression = re.sub(innermost_brackets, "@", expression)
+    return bool(re.search(WAITING_CALL, expression))
 
 
 def role_of(frame: FrameType) -> _Role:

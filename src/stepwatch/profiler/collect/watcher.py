@@ -1,41 +1,36 @@
-"""The watcher: an optimizer hook that marks the steps, and a thread that samples the stack."""
+"""The watcher: an optimizer hook that marks the steps, and samples of the stack in between."""
 
 import contextlib
+import copy
 import gc
-import linecache
+import math
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from random import Random
+from collections import Counter
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
+from stepwatch._core.call_stack import source_of
 from stepwatch._torch.steps import StepHook
+from stepwatch.profiler.collect.limit import Limit
+from stepwatch.profiler.collect.sampling import SamplingThread
 from stepwatch.profiler.collect.stacks import Place, place_of, role_of
+from stepwatch.profiler.collect.stopping import Unwinder
 from stepwatch.profiler.collect.tally import Tally
 from stepwatch.profiler.record import Record
-from stepwatch.profiler.rules.finding import WORDS
 
 if TYPE_CHECKING:
     from stepwatch.profiler.collect.probes import Probes
 
-# The mean seconds between two samples: short at first, for a short run's sake, and then cheap.
-FIRST_INTERVAL, INTERVAL_GROWTH, LONGEST_INTERVAL = 0.008, 0.0002, 0.02
-# Python hands the GIL over only after 5 ms, by when a short stretch of plain Python has ended and
-# the sample would land on the next operator. This is how long we wait for it instead.
-HANDOVER = 0.0003
 LATE, MODEL = 0.004, ("forward", "backward", "optimizer")
 
 
-class Enough(BaseException):
-    """Ends the run at its limit. It is no Exception, so that a script's own handlers let it by."""
-
-
 class Watcher:
-    """Watches the thread that calls `start`, from that caller's frame inwards."""
+    """Watches the thread that calls `start`. Others join in through the lists of callbacks."""
 
     def __init__(
         self,
@@ -47,36 +42,51 @@ class Watcher:
         self.record = Record(script)
         self.probes: Probes | None = None
         self.device: Any = None  # by default, that of the first optimizer's parameters
-        self.counting, self._is_aside = True, False
-        self._last_step, self._seconds, self._profile = steps, seconds, profile
+        self.counting, self.reached_limit = True, False
+        self.after_update: list[Callable[[Any], None]] = []  # with the optimizer, after its step
+        self.after_sample: list[Callable[[], None]] = []  # on the sampling thread
+        self.at_limit: list[Callable[[], None]] = []  # just before the script is unwound
+        self._limit, self._profile = Limit(steps, seconds), profile
         self._tally, self._rivals, self._hook = Tally(), Tally(), StepHook(self._optimizer_stepped)
+        self._sampler = SamplingThread(self._sample, self._after_sample)
+        self._unwinder = Unwinder()
         self._collections = gc.get_stats()[-1]["collections"]
         self._stepped: set[int] = set()  # the optimizers that have, in this step
-        self._optimizers, self._interval = 1, FIRST_INTERVAL
+        self._optimizers = 1  # in the step before
+        self._updating = 0.0  # the sampled seconds inside the optimizer that is stepping now
+        self._update_seconds: Counter[tuple[str, bool]] = Counter()  # by name, and if it can fuse
         self._loop: set[CodeType] = set()
-        self._files: dict[str, None] = {}
-        self._done = threading.Event()
-        self._sampler = threading.Thread(target=self._sample_on, name="stepwatch", daemon=True)
+        self._is_aside = self._is_finished = False
 
-    def start(self, root: FrameType, marks_steps: bool = True) -> None:
-        """Unless the optimizers mark the steps, the caller calls `step` after each."""
+    def start(self, root: FrameType | None, marks_steps: bool = True) -> None:
+        """Watch from `root` inwards. Unless optimizers mark the steps, the caller calls `step`."""
         self._pid, self._thread = os.getpid(), threading.get_ident()
-        self._outside, self._marks_steps = len(frames_to(root)) - 1, marks_steps
+        self._outside, self._marks_steps = max(len(frames_to(root)) - 1, 0), marks_steps
         self._marked = self._sampled = perf_counter()
         self._hook.install()
         self._sampler.start()
 
     def stop(self) -> Record:
-        self._done.set()
-        self._sampler.join()
+        self._unwinder.release()
         self._hook.remove()
-        record = self.record
-        record.tail_seconds = perf_counter() - self._marked if self.counting else 0
-        waits = self.probes.finish() if self.probes else None
-        record.costs = self._tally.costs(record.steps, self._interval, waits)
-        record.rivals = self._rivals.costs(record.steps, self._interval, None)
-        self._read_sources()
-        record.keep_only_quotable([words["line"] for words in WORDS.values() if "line" in words])
+        return self.finish()
+
+    def finish(self) -> Record:
+        """End the sampling and complete the record, unless that has been done."""
+        if not self._is_finished:
+            self._is_finished = True
+            self._sampler.stop()
+            self.record.tail_seconds = perf_counter() - self._marked if self.counting else 0
+            self._stop_clock()
+            self._add_costs(self.record, self.probes.finish() if self.probes else None)
+        return self.record
+
+    def record_so_far(self) -> Record:
+        """For the sampling thread, which must not touch a GPU."""
+        if self.probes:
+            self.probes.summarise()
+        record = copy.copy(self.record)
+        self._add_costs(record, None if record.device == "cpu" else {})
         return record
 
     def step(self) -> None:
@@ -86,6 +96,8 @@ class Watcher:
         else:
             record.startup_seconds = now - self._marked
         record.steps, self._marked = record.steps + 1, now
+        if self.probes and self._marks_steps:
+            self.probes.clock.mark_step()
         if self.probes is None or now > self.probes.due:
             with self.aside():
                 self._look()
@@ -101,9 +113,22 @@ class Watcher:
             self._sampled, self._marked = self._sampled + taken, self._marked + taken
             self._is_aside = False
 
-    def _read_sources(self) -> None:
-        lines = {name: linecache.getlines(name) for name in [*self._files]}
-        self.record.sources = {name: [*map(str.rstrip, it)] for name, it in lines.items()}
+    def _add_costs(self, record: Record, waits: dict[Place, float] | None) -> None:
+        steps, interval = record.steps - record.profiled_steps, self._sampler.interval
+        record.costs = self._tally.costs(steps, interval, waits)
+        record.rivals = self._rivals.costs(steps, interval, None)
+        for slowest, _ in self._update_seconds.copy().most_common(1):
+            record.optimizer, record.can_fuse = slowest
+
+    def _stop_clock(self) -> None:
+        """The work that is still queued on a GPU belongs to the steps that were timed."""
+        self.counting = False
+        with contextlib.suppress(RuntimeError):  # The GPU may be what failed.
+            self.record.seconds += self.probes.clock.queued_seconds() if self.probes else 0
+
+    def _note_source(self, filename: str) -> None:
+        if filename not in self.record.sources:  # A new dict, since another thread may be reading.
+            self.record.sources = self.record.sources | {filename: source_of(filename)}
 
     def _look(self) -> None:
         frames = frames_to(sys._getframe())[self._outside :]
@@ -112,67 +137,90 @@ class Watcher:
             from stepwatch.profiler.collect.probes import Probes
 
             self._loop = {frame.f_code for frame in frames}
-            self._files |= {frame.f_code.co_filename: None for frame in users}
-            self._read_sources()
+            for frame in users:
+                self._note_source(frame.f_code.co_filename)
             self.probes = Probes(self.record, self.device, self._profile)
-        self.probes.look(users)
+        try:
+            self.probes.look(users)
+        except Exception as error:  # It reads the script's own objects, and must not end its run.
+            self.probes.due = math.inf
+            self.record.notices.append(
+                "Padding, switches and growing variables may be missed, since looking for them "
+                f"raised {type(error).__name__}."
+            )
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
         """A step begins when an optimizer steps again, so several optimizers make one step."""
         if os.getpid() != self._pid:
             return
-        if not self.record.optimizer:
+        if not self._update_seconds:
             self._meet(optimizer)
+        kind = type(optimizer).__name__, not optimizer.defaults.get("fused", True)
+        self._update_seconds[kind] += self._updating  # type: ignore[assignment]
+        self._updating = 0.0
         if not self._marks_steps:
             return
-        if self.counting and (id(optimizer) in self._stepped or not self._stepped):
+        if id(optimizer) in self._stepped or not self._stepped:
+            if self._limit.is_reached(self.record):  # The last step had fewer optimizers.
+                self._end()
             self._optimizers, self._stepped = len(self._stepped), set()
-            self.step()
+            if self.counting:
+                self.step()
+            else:
+                self.record.steps += 1
+                self.record.profiled_steps += 1
         self._stepped.add(id(optimizer))
+        for callback in self.after_update:
+            callback(optimizer)
         if len(self._stepped) >= self._optimizers:
-            self._end_if_enough(self.record)
+            self._between_steps()
 
     def _meet(self, optimizer: Any) -> None:
-        self.record.optimizer = type(optimizer).__name__
-        self.record.can_fuse = not optimizer.defaults.get("fused", True)
         self.device = next(it.device for group in optimizer.param_groups for it in group["params"])
         # Training may have a thread of its own. A "dummy" one is autograd's, inside backward.
         thread = threading.current_thread()
         if thread.ident and thread.ident != self._thread and not thread.name.startswith("Dummy"):
             self._thread, self._outside = thread.ident, 0
 
-    def _end_if_enough(self, record: Record) -> None:
+    def _between_steps(self) -> None:
         assert self.probes is not None
-        if self._seconds and record.seconds > self._seconds:
-            self._last_step, self._seconds = self.probes.last_step(), None
-        if self._last_step and record.steps >= self._last_step:
-            if self.counting:
-                self.counting, record.seconds = False, record.seconds + self.probes.wait()
-                record.notices.append(f"The run was stopped early, after step {record.steps:,}.")
-            raise Enough
+        profile = self.probes.profile
+        self._limit.settle(self.record, profile.is_wanted, self.probes.agreed_last_step)
+        if self._limit.is_reached(self.record):
+            self._end()
+        if profile.running:
+            profile.begin_step()
+        elif profile.is_wanted and self._limit.is_time_to_profile(self.record):
+            profile.is_wanted = False
+            if profile.can_start() and not self.probes.clock.is_capturing():
+                self._stop_clock()
+                profile.begin_step()
 
-    def _sample_on(self) -> None:
-        usual, ours = sys.getswitchinterval(), 0.0
-        jitter = Random(0)  # so that the samples cannot fall in step with the loop
-        while not self._done.wait(pause := self._interval * jitter.uniform(0.5, 1.5)):
-            usual = usual if (now := sys.getswitchinterval()) == ours else now
-            # On Python 3.11, a collection while we read another thread's stack can crash the
-            # process. We hold it off by its threshold, since scripts use gc.disable themselves.
-            threshold = gc.get_threshold()[0]
-            try:
-                gc.set_threshold(0)
-                is_contested = self._is_aside or self._sample(pause)
-            finally:
-                gc.set_threshold(gc.get_threshold()[0] or threshold)  # unless the script set one
-            if self.probes and not self._is_aside:
-                self._sampled += self.probes.read_memory()
-            # If the script's own threads are competing for the GIL, they have to go on doing so.
-            sys.setswitchinterval(usual if is_contested else HANDOVER)
-            ours = sys.getswitchinterval()
-        sys.setswitchinterval(usual)
+    def _end(self) -> None:
+        if not self.reached_limit:
+            self._stop_clock()
+            if self.probes:
+                self.probes.profile.close()
+            self.record.notices.append(
+                f"The run was stopped early, after step {self.record.steps:,}."
+            )
+        self.reached_limit = True
+        for callback in self.at_limit:
+            callback()
+        self._unwinder.stop()
+
+    def _after_sample(self) -> None:
+        if self.probes and not self._is_aside:
+            start = perf_counter()
+            self.probes.read_memory()
+            for callback in self.after_sample:
+                callback()
+            self._sampled += perf_counter() - start
 
     def _sample(self, pause: float) -> bool:
         """Returns whether another thread is in the user's code."""
+        if self._is_aside:
+            return True
         threads, now, step = sys._current_frames(), perf_counter(), self.record.steps
         frames = frames_to(threads.pop(self._thread, None))[self._outside :]
         del threads[threading.get_ident()]
@@ -181,7 +229,7 @@ class Watcher:
         seconds, self._sampled = now - self._sampled, now
         place = place_of(frames, self._loop)
         if place.line:
-            self._files.setdefault(place.line[0])
+            self._note_source(place.line[0])
         if self.probes and self.counting and seconds > 0:
             late = seconds - pause if seconds - pause > LATE else 0  # since the GIL was held
             if late and earlier != self._collections and place.phase != "compile":
@@ -192,8 +240,10 @@ class Watcher:
             elif late and others and place.phase in MODEL:  # whose operators let the GIL go
                 self._rivals.add(place_of(others[-1:]), seconds, step)
             self._tally.add(place, seconds, step)
+            if place.phase == "optimizer":
+                self._updating += seconds
             self.record.samples += 1
-            self._interval = min(self._interval + INTERVAL_GROWTH, LONGEST_INTERVAL)
+            self._sampler.slow_down()
         if self.probes:
             self.probes.peek(frames, place, now)
         return bool(others)

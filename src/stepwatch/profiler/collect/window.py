@@ -1,10 +1,13 @@
-"""A short profile in the middle of a run: how busy the GPU is, and which lines wait for it."""
+"""A short profile of a run's last steps: how busy the GPU is, and which lines wait for it.
+
+CUDA's profiling library stays attached after any profile, and can slow each later launch. So there
+is a profile only where the run is about to be stopped, and no step is timed after it has begun.
+"""
 
 import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from statistics import fmean
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -22,38 +25,30 @@ from stepwatch.profiler.record import Record, Window
 if TYPE_CHECKING:
     from stepwatch.inspecting.traces.result import Trace
 
-WARM_STEPS, WARM_SECONDS, SECONDS = 3, 0.5, 1.0
+LONGEST_PAUSE = 1.0  # seconds
 NO_WINDOW = (
-    "The GPU was not profiled, so a line that may wait for it is taken to be waiting. A profile "
-    "needs CUDA, a run of some seconds, and a script with no profiler of its own."
+    "The GPU was not profiled, so a call that may wait for it is taken to be waiting. A profile "
+    "needs CUDA, a limit such as --seconds 30, and a script with no profiler or CUDA graph."
 )
+# Two profilers cannot run at once, and a graph's replays have no step to end ours.
+RIVAL = (
+    r"\b(torch|autograd)\.profiler\b|from torch.* import .*\bprofiler\b|\bprofiler\s*=\s*(?!None)"
+)
+RIVAL += r"\S|\b(CUDAGraph|cuda\.graph|make_graphed_callables|graph_step)\("
 
 
 class Profile:
     def __init__(self, record: Record, device: torch.device, wanted: bool) -> None:
         self._record, self._device = record, device
-        # Two profilers cannot run at once, and a graph's replays have no step to end ours.
-        rival = record.line_with(r"(?i)profil|CUDAGraph|cuda\.graph")
-        self._wanted = wanted and device.type == "cuda" and not rival
+        self.is_wanted = wanted and device.type == "cuda" and not record.line_with(RIVAL)
         self._samples: list[tuple[Place, float]] = []
         self._starts: list[float] = []
         self._step = contextlib.ExitStack()
         self.running = False
         self.trace: Trace | None = None
 
-    def advance(self, drain: Callable[[], float]) -> None:
-        """Called between two steps. The queued work that it waits for is the run's own time."""
-        record = self._record
-        if self.running and perf_counter() < self._starts[0] + SECONDS:
-            self.begin_step()
-        elif self.running:
-            record.seconds += drain()
-            self.close()
-        elif self._wanted and record.steps > WARM_STEPS and record.seconds > WARM_SECONDS:
-            self._wanted = False
-            if profiler.is_free_to_profile():
-                record.seconds += drain()
-                self.begin_step()
+    def can_start(self) -> bool:
+        return profiler.is_free_to_profile()
 
     def begin_step(self) -> None:
         if not self._starts:
@@ -72,7 +67,7 @@ class Profile:
         if self.running:
             self.running = False
             self._step.close()
-            if perf_counter() - self._starts[-1] > SECONDS + 3 * self._record.step_seconds:
+            if perf_counter() - self._starts[-1] > LONGEST_PAUSE + 3 * self._record.step_seconds:
                 self._starts.clear()  # It ran into validation, and says nothing of a step.
             self._quietly(self._profiler.stop)
 
@@ -128,4 +123,4 @@ def waits_of(
     for place, now in samples:
         moment = trace._lanes.steps[step, 0] + 1e9 * (now - start)
         blocked[place].append(bool(((waits[:, 0] <= moment) & (moment <= waits[:, 1])).any()))
-    return {place: fmean(answers) for place, answers in blocked.items()}
+    return {place: sum(answers) / len(answers) for place, answers in blocked.items()}

@@ -38,7 +38,9 @@ def findings_of(found: Evidence, shares: dict[str, float], loader: Any) -> list[
         if each.evidence.startswith("Anomaly") and found.without_anomaly:
             on, off = map(format_seconds, (found.step, found.without_anomaly))
             evidence = f"Anomaly mode is on. The step takes {on} with it, and {off} without."
-            findings[at] = replace(each, evidence=evidence, max_speedup=gain_of(anomaly))
+            findings[at] = replace(
+                each, evidence=evidence, share=anomaly, max_speedup=gain_of(anomaly)
+            )
     small = shares.get("overhead", 0) - anomaly - record.price(record.work_of(*HOST))
     findings += [costs.small_operators(record, small)] * (small >= WORTH_SAYING)
     findings = judging.ranked(
@@ -46,7 +48,7 @@ def findings_of(found: Evidence, shares: dict[str, float], loader: Any) -> list[
     )
     if (share := shares.get("compute", 0)) >= WORTH_SAYING:
         # Waste can be removed, and arithmetic only reduced, so it follows any waste that matters.
-        first = sum((each.max_speedup or 2) >= 1.25 or share < 0.55 for each in findings)
+        first = sum(each.share is None or each.share >= 0.2 or share < 0.55 for each in findings)
         findings.insert(first, replace(costs.compute(record, share), max_speedup=gain_of(share)))
     if found.syncs and "sync" not in [each.kind for each in findings]:
         line = max(found.syncs, key=lambda sync: sync.count)
@@ -111,7 +113,8 @@ def _loading(found: Evidence, share: float, loader: Any) -> Iterator[Finding]:
     data, whole = _data_seconds(found)
     if share >= WORTH_SAYING and 2 * data >= share * whole:  # and not mostly copies to the GPU
         evidence = f"The loader adds {format_seconds(data)} to each step."
-        yield replace(costs.loading(found.record, evidence, share), kind="data")
+        loading = costs.loading(found.record, evidence, share)
+        yield replace(loading, kind="data", max_speedup=gain_of(share))  # by experiment
     # Where epochs restarted while we timed, their start-up is in the wait already.
     if found.workers and not getattr(loader, "persistent_workers", True) and not found.restarts:
         try:
@@ -120,4 +123,6 @@ def _loading(found: Evidence, share: float, loader: Any) -> Iterator[Finding]:
             return
         if share >= WORTH_SAYING:
             wait = f"The first batch took {format_seconds(found.startup)}."
-            yield finding("start-up", share, None, loading=wait)
+            yield replace(
+                finding("start-up", share, None, loading=wait), max_speedup=gain_of(share)
+            )

@@ -1,7 +1,6 @@
 """The findings that the phases and the lines show."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from stepwatch._core.display import format_seconds
 from stepwatch.profiler.record import Cost, Record, by_line
@@ -102,6 +101,5 @@ def _unexplained(record: Record) -> float:
 
 
 def compute(record: Record, share: float) -> Finding:
-    """It has no speed-up, since arithmetic can be made cheaper but not removed."""
     name, kernel = ("busy-gpu", record.window.top_kernel[:60]) if record.window else ("compute", "")
-    return replace(finding(name, share, None, kernel=kernel), max_speedup=None)
+    return finding(name, share, None, kernel=kernel)

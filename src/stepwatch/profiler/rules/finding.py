@@ -1,7 +1,8 @@
 """One thing that costs time, and how it is worded."""
 
+import math
 import tomllib
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from html import escape
 from importlib import resources
 
@@ -19,8 +20,8 @@ class Finding:
 
     kind: str  #: One of :ref:`the kinds <kinds-of-finding>`, such as ``"data"`` or ``"host"``.
     evidence: str  #: What was measured.
-    #: How much faster the loop would be if this cost nothing and all else stayed the same. None
-    #: where that was not measured.
+    #: A ceiling: how much faster a step can get if this costs nothing. None for the kinds whose
+    #: cost is spread over other lines, where no ceiling would hold.
     max_speedup: float | None
     advice: str  #: The next thing to try.
     chapter: str  #: The title of the chapter that explains it.
@@ -28,6 +29,8 @@ class Finding:
     lineno: int | None = None  #: The line in it, or None.
     code: str = ""  #: That line's text.
     function: str = ""  #: The library function that it had called, if any.
+    #: Its estimated share of the time, by which findings are ranked. None if that is not known.
+    share: float | None = None
 
 
 def finding(
@@ -44,15 +47,25 @@ def finding(
         slowest = by_line(blame)[0][0] if blame else None
         blame, function = (slowest.line, slowest.function) if slowest else (None, "")
     evidence, advice = (words[it].format(share=share, **figures) for it in ("evidence", "advice"))
-    gain = None if share is None else gain_of(share)
+    has_ceiling = share is not None and words.get("ceiling", False)
+    gain = gain_of(share or 0) if has_ceiling else None
     filename, lineno, code = astuple(blame)[:3] if blame else (None, None, "")
     kind, chapter = words.get("kind", name), words["chapter"]
-    return Finding(kind, evidence, gain, advice, chapter, filename, lineno, code, function)
+    return Finding(kind, evidence, gain, advice, chapter, filename, lineno, code, function, share)
 
 
 def gain_of(share: float) -> float:
     """Amdahl's law. No share is measured to better than a thousandth."""
     return 1 / max(1 - share, 0.001)
+
+
+def allowing_for_chance(found: Finding, samples: int) -> Finding:
+    """With its ceiling raised to the top of the share's 95% interval (Wilson's)."""
+    if found.max_speedup is None or found.share is None:
+        return found
+    share, spread = min(found.share, 1), 4 / samples
+    margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    return replace(found, max_speedup=gain_of((share + spread / 2 + margin) / (1 + spread)))
 
 
 def listed(findings: list[Finding]) -> reports.Marked:

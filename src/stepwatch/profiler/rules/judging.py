@@ -7,9 +7,10 @@ from statistics import median
 from stepwatch._core.display import format_seconds
 from stepwatch.profiler.record import PHASES, Cost, Record, by_line
 from stepwatch.profiler.rules import causes, costs
-from stepwatch.profiler.rules.finding import Finding, finding
+from stepwatch.profiler.rules.finding import Finding, allowing_for_chance, finding
 
 FEWEST_SAMPLES = 20
+LEAK = 0.5  # It ranks as this share of the time.
 STRAGGLING = 0.2  # of a step
 FROM_SAMPLES = (
     *(causes.recompiles, causes.collections, causes.threads, causes.padding),
@@ -21,7 +22,9 @@ def findings_of(record: Record) -> list[Finding]:
     found = [*causes.switches(record), *causes.memory_growth(record)]
     if record.samples < FEWEST_SAMPLES or not record.costs:
         return ranked(found)
-    found += [each for judge in FROM_SAMPLES for each in judge(record)]
+    found += [
+        allowing_for_chance(it, record.samples) for rule in FROM_SAMPLES for it in rule(record)
+    ]
     for slower in causes.slowdown(record):
         found = _explained_by(slower, found)
     arithmetic = record.share(record.work_of("forward", "backward", "optimizer"))
@@ -31,10 +34,14 @@ def findings_of(record: Record) -> list[Finding]:
 
 def ranked(findings: list[Finding]) -> list[Finding]:
     # A leak ends the run, which is worse than a modest loss of time, unless that loss grows too.
-    leak = min([2, *(it.max_speedup or 2 for it in findings if it.kind == "slowdown")])
+    leak = min([LEAK, *(it.share or LEAK for it in findings if it.kind == "slowdown")])
     # A switch with no price goes first, since it distorts every other figure.
-    worth = {"memory-growth": leak, "switch": math.inf}
-    return sorted(findings, key=lambda it: it.max_speedup or worth.get(it.kind, 0), reverse=True)
+    unpriced = {"memory-growth": leak, "switch": math.inf}
+
+    def worth(found: Finding) -> float:
+        return unpriced.get(found.kind, -1) if found.share is None else found.share
+
+    return sorted(findings, key=worth, reverse=True)
 
 
 def slowest_of(records: list[Record]) -> Record:

@@ -47,8 +47,6 @@ class PrecisionTable(reports.Lookup[str, ModeResult]):
 
     def to_frame(self) -> DataFrame:
         """One row per mode. Each speed-up also has ``_low``, ``_high`` and ``_verdict`` columns."""
-        import pandas as pd
-
         rows = []
         for result in self.values():
             row = {}
@@ -60,7 +58,7 @@ class PrecisionTable(reports.Lookup[str, ModeResult]):
                     row |= {name: value.speedup, f"{name}_low": low, f"{name}_high": high}
                     row[f"{name}_verdict"] = value.verdict
             rows.append(row)
-        return pd.DataFrame(rows, index=pd.Index(list(self), name="mode"))
+        return reports.new_frame(rows, index=list(self)).rename_axis("mode")
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each timed mode's speed-up over PyTorch's default, with its interval."""

@@ -1,0 +1,87 @@
+"""Python imports this before the script, since a supervisor has put its folder on PYTHONPATH.
+
+It starts what the supervisor asked for, and then takes itself out of the way. In a trial it stays
+on PYTHONPATH, to reach every Python that the script starts, whatever its version.
+"""
+
+import os
+import sys
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def import_stepwatch() -> None:
+    """The supervisor's own copy, even if this Python has another, or none."""
+    from importlib.machinery import PathFinder
+    from importlib.util import module_from_spec
+
+    spec = PathFinder.find_spec("stepwatch", [os.path.dirname(os.path.dirname(HERE))])
+    if spec and spec.loader and "stepwatch" not in sys.modules:
+        sys.modules["stepwatch"] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["stepwatch"])
+
+
+def start_watching(mailbox_folder: str, in_trial: bool) -> str:
+    """Returns the script's folder."""
+    from stepwatch.profiler.collect.process import WatchedProcess
+    from stepwatch.profiler.mailbox import Mailbox
+
+    mailbox = Mailbox(mailbox_folder)
+    order = mailbox.accept()
+    if not in_trial:
+        del os.environ["PYTHONPATH"]
+        if order.python_path is not None:
+            os.environ["PYTHONPATH"] = order.python_path
+    process = WatchedProcess(mailbox, order, writes_are_real=not in_trial)
+    if "STEPWATCH_TRAINING" in os.environ:
+        from stepwatch.trials import training
+
+        training.follow(process)
+    process.start()
+    return order.script_folder
+
+
+def forget_modules_hidden_by(folder: str, earlier: "set[str]") -> None:
+    """The script's own statistics.py has to win over the standard one that we have imported."""
+    for name in set(sys.modules) - earlier:
+        package = name.partition(".")[0]
+        own = os.path.join(folder, package)
+        is_hidden = os.path.exists(own + ".py") or os.path.exists(own + "/__init__.py")
+        if is_hidden and package != "stepwatch":
+            del sys.modules[name]
+
+
+def start() -> None:
+    earlier, in_trial = set(sys.modules), "STEPWATCH_TRIAL" in os.environ
+    script_folder = os.path.dirname(os.path.abspath(sys.argv[0]))
+    import_stepwatch()
+    if in_trial:
+        from stepwatch.trials import services
+
+        services.disconnect()
+    if "STEPWATCH_WATCH" in os.environ:
+        script_folder = start_watching(os.environ.pop("STEPWATCH_WATCH"), in_trial)
+    forget_modules_hidden_by(script_folder, earlier)
+
+
+def hand_over() -> None:
+    """Run the sitecustomize that this one hides, if there is one."""
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ModuleNotFoundError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)  # The import that runs us looks for it.
+
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [folder for folder in sys.path if folder != HERE]
+    try:
+        if sys.version_info >= (3, 11):  # noqa: UP036
+            start()
+    except Exception:  # Python would only warn, and then run the script with no limit.
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+    hand_over()

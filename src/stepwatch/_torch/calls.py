@@ -1,0 +1,36 @@
+"""Hearing of every call of a module, and every batch of a loader, for the rest of the process."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+
+def wrap_module_calls(
+    wrapper: Callable[[Callable[[], Any], nn.Module, dict[Any, Any]], Any],
+) -> None:
+    """`wrapper` gets a function that makes the call, the module, and its arguments.
+
+    PyTorch's global pre-hooks would not see the arguments that are passed by name.
+    """
+    call = nn.Module._call_impl
+
+    @functools.wraps(call)
+    def wrapped(module: nn.Module, /, *positional: Any, **named: Any) -> Any:
+        given: dict[Any, Any] = dict(enumerate(positional)) | named
+        return wrapper(lambda: call(module, *positional, **named), module, given)
+
+    nn.Module._call_impl = wrapped  # type: ignore[method-assign, assignment]
+
+
+def hear_of_batches(listener: Callable[[Any], None]) -> None:
+    fetch = _BaseDataLoaderIter.__next__
+
+    @functools.wraps(fetch)
+    def heard(iterator: Any) -> Any:
+        listener(batch := fetch(iterator))
+        return batch
+
+    _BaseDataLoaderIter.__next__ = heard  # type: ignore[method-assign, assignment]

@@ -1,0 +1,91 @@
+"""The thread that wakes up now and then to take a sample."""
+
+import _thread
+import gc
+import os
+import sys
+from collections.abc import Callable
+from random import Random
+
+# The mean seconds between two samples: short at first, for a short run's sake, and then cheap.
+FIRST_INTERVAL, INTERVAL_GROWTH, LONGEST_INTERVAL = 0.008, 0.0002, 0.02
+# Python hands the GIL over only after 5 ms, by when a short stretch of plain Python has ended and
+# the sample would land on the next operator. This is how long we wait for it instead.
+HANDOVER = 0.0003
+# On Python 3.11, a collection while we read another thread's stack can crash the process.
+COLLECTING_CAN_CRASH = sys.version_info < (3, 12)
+
+
+class SamplingThread:
+    """It is no `threading.Thread`, since scripts wait for every one of those to end.
+
+    `sample` gets the seconds slept, and returns whether the script's threads compete for the GIL.
+    `afterwards` is for slower work that reads no stack.
+    """
+
+    def __init__(self, sample: Callable[[float], bool], afterwards: Callable[[], None]) -> None:
+        self._sample, self._afterwards = sample, afterwards
+        self._go_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
+        self.interval = FIRST_INTERVAL
+        self._usual_handover, self._our_handover = sys.getswitchinterval(), 0.0
+        self._held_threshold: int | None = None
+
+    def start(self) -> None:
+        self._go_on.acquire()
+        self._running.acquire()
+        _sampling.add(self)
+        _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> None:
+        self._go_on.release()
+        with self._running:
+            _sampling.discard(self)
+
+    def slow_down(self) -> None:
+        self.interval = min(self.interval + INTERVAL_GROWTH, LONGEST_INTERVAL)
+
+    def put_settings_back(self) -> None:
+        self._allow_collections()
+        if sys.getswitchinterval() == self._our_handover:
+            sys.setswitchinterval(self._usual_handover)
+
+    def _run(self) -> None:
+        jitter = Random(0)  # so that the samples cannot fall in step with the loop
+        try:
+            while not self._go_on.acquire(
+                timeout=(pause := self.interval * jitter.uniform(0.5, 1.5))
+            ):
+                if (
+                    COLLECTING_CAN_CRASH
+                ):  # by its threshold, since scripts use gc.disable themselves
+                    self._held_threshold = gc.get_threshold()[0]
+                    gc.set_threshold(0)
+                is_contested = self._sample(pause)
+                self._allow_collections()
+                self._afterwards()
+                if sys.getswitchinterval() != self._our_handover:  # The script has set its own.
+                    self._usual_handover = sys.getswitchinterval()
+                # If the script's own threads compete for the GIL, they have to go on doing so.
+                sys.setswitchinterval(self._usual_handover if is_contested else HANDOVER)
+                self._our_handover = sys.getswitchinterval()
+        finally:
+            self.put_settings_back()
+            self._running.release()
+
+    def _allow_collections(self) -> None:
+        if self._held_threshold is not None and gc.get_threshold()[0] == 0:
+            gc.set_threshold(self._held_threshold)
+        self._held_threshold = None
+
+
+_sampling: set[SamplingThread] = set()
+
+
+def _after_fork() -> None:
+    """A child has no sampling thread, and may have been forked in the middle of a sample."""
+    while _sampling:
+        _sampling.pop().put_settings_back()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,127 @@
+"""Running a child process so that, seen from outside, its supervisor stands for it."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+STARTUP_FOLDER = str(Path(__file__).parents[1] / "_startup")
+PR_SET_PDEATHSIG = 1
+RELAYED = [
+    getattr(signal, f"SIG{name}")
+    for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "ABRT", "URG")
+    if hasattr(signal, f"SIG{name}")
+]
+# A signal does not say whether it was sent to us alone, or to all the job's processes, the script
+# included. This bystander gets only the second kind. We ask it about each signal that we get.
+BYSTANDER = """
+import signal, sys, time
+numbers, heard = [int(number) for number in sys.argv[1].split()], {}
+for number in numbers:
+    signal.signal(number, lambda number, _: heard.update({number: time.monotonic()}))
+signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+for question in sys.stdin:
+    number, moment = question.split()
+    time.sleep(0.05)
+    print(int(heard.get(int(number), -1e9) > float(moment) - 0.25), flush=True)
+"""
+
+
+def with_startup(variables: dict[str, str]) -> dict[str, str]:
+    """An environment in which Python runs our `sitecustomize` before its script."""
+    earlier = variables.get("PYTHONPATH")
+    if earlier and earlier.split(os.pathsep)[0] == STARTUP_FOLDER:
+        return variables
+    parts = [STARTUP_FOLDER, earlier] if earlier else [STARTUP_FOLDER]
+    return variables | {"PYTHONPATH": os.pathsep.join(parts)}
+
+
+class Child:
+    """Inside its `with` block, signals do not end us. Each reaches the child, exactly once."""
+
+    def __init__(
+        self, command: Sequence[str], prepare: Callable[[], None] | None = None, **options: Any
+    ) -> None:
+        self._command, self._prepare, self._options = command, prepare, options
+        self._pending: deque[tuple[int, float]] = deque()
+        self._bystander: subprocess.Popen[bytes] | None = None
+        self.signals: list[int] = []  # all that came
+
+    def __enter__(self) -> Self:
+        # An ignored signal, as under nohup, has to stay ignored in the child.
+        heard = [number for number in RELAYED if signal.getsignal(number) != signal.SIG_IGN]
+        with contextlib.ExitStack() as undo:
+            for number in heard:
+                undo.callback(signal.signal, number, signal.signal(number, self._hear))
+            prepare = self._prepare_child if sys.platform == "linux" else None
+            self.process = undo.enter_context(
+                subprocess.Popen(
+                    self._command, preexec_fn=prepare, close_fds=False, **self._options
+                )
+            )
+            undo.callback(self.process.kill)
+            if os.name == "posix":
+                self._bystander = undo.enter_context(self._start_bystander(heard))
+                undo.callback(self._bystander.kill)
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def wait(self, meanwhile: Callable[[], None]) -> int:
+        """The child's exit status, or minus the number of the signal that ended it."""
+        while (status := self.process.poll()) is None:
+            time.sleep(0.05)
+            while self._pending:
+                number, moment = self._pending.popleft()
+                if not self._reached_the_child(number, moment):
+                    self.process.send_signal(number)
+            meanwhile()
+        return status
+
+    def _hear(self, number: int, _: object) -> None:
+        self.signals.append(number)
+        self._pending.append((number, time.monotonic()))
+
+    def _prepare_child(self) -> None:
+        # SIGKILL cannot be passed on, so the kernel does it.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if self._prepare:
+            self._prepare()
+
+    def _start_bystander(self, numbers: list[int]) -> subprocess.Popen[bytes]:
+        # It has the script's arguments, so that a `pkill -f` that finds the script finds it too.
+        listed = " ".join(str(int(number)) for number in numbers)
+        command = [sys.executable, "-I", "-S", "-c", BYSTANDER, listed, *self._command]
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # until it has its handlers
+        try:
+            return subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+    def _reached_the_child(self, number: int, moment: float) -> bool:
+        if self._bystander is None:
+            return True  # Windows sends Ctrl-C to the whole console.
+        assert self._bystander.stdin and self._bystander.stdout  # noqa: PT018
+        with contextlib.suppress(BrokenPipeError):
+            self._bystander.stdin.write(f"{number} {moment}\n".encode())
+        return self._bystander.stdout.readline() == b"1\n"
+
+
+def end_by_signal(number: int) -> NoReturn:
+    """End as the child did, so that a shell or a scheduler sees the same."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core would replace the child's.
+    with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
+        signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    sys.exit(128 + number)  # A container's first process is not ended by its own signals.

@@ -1,0 +1,75 @@
+"""The folder through which a watched process hands its record to its supervisor.
+
+The record is saved now and then, and its step count at each step, so that a kill loses little.
+"""
+
+import json
+import mmap
+import os
+import pickle
+import struct
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from stepwatch.profiler.record import Record
+
+VARIABLE = "STEPWATCH_WATCH"  # tells a starting Python where its mailbox is
+PROGRESS = struct.Struct("qqdd")
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the watched process is to do."""
+
+    script: str
+    script_folder: str  # which Python will put first on sys.path
+    steps: int | None
+    seconds: float | None
+    profile: bool
+    python_path: str | None = field(default_factory=lambda: os.environ.get("PYTHONPATH"))
+
+
+@dataclass(frozen=True)
+class Delivery:
+    record: Record
+    is_final: bool
+    reached_limit: bool
+
+
+class Mailbox:
+    def __init__(self, folder: str) -> None:
+        self._order, self._record, self._progress = (
+            Path(folder, name) for name in ("order.json", "record.pickle", "progress")
+        )
+
+    def prepare(self, order: Order) -> None:
+        self._order.write_text(json.dumps(asdict(order)))
+        self._progress.write_bytes(bytes(PROGRESS.size))
+        self.deliver(Delivery(Record(order.script), is_final=False, reached_limit=False))
+
+    def accept(self) -> Order:
+        """Called once by the watched process, before the next two methods."""
+        with self._progress.open("r+b") as file:
+            self._shared = mmap.mmap(file.fileno(), PROGRESS.size)
+        return Order(**json.loads(self._order.read_text()))
+
+    def note_progress(self, record: Record) -> None:
+        times = record.seconds, record.startup_seconds
+        PROGRESS.pack_into(self._shared, 0, record.steps, record.profiled_steps, *times)
+
+    def deliver(self, delivery: Delivery) -> None:
+        unfinished = self._record.with_suffix(".unfinished")
+        unfinished.write_bytes(pickle.dumps(delivery))
+        os.replace(unfinished, self._record)
+
+    def delivered_at(self) -> int:
+        return self._record.stat().st_mtime_ns
+
+    def collect(self) -> Delivery:
+        delivery: Delivery = pickle.loads(self._record.read_bytes())
+        if not delivery.is_final:
+            record = delivery.record
+            record.step_times = record.step_times[: record.timed_steps // record.group]
+            progress = PROGRESS.unpack(self._progress.read_bytes())
+            record.steps, record.profiled_steps, record.seconds, record.startup_seconds = progress
+        return delivery

@@ -1,0 +1,200 @@
+"""`stepwatch run`: the process that starts the script, and reports however that ends."""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+from stepwatch._core import saving
+from stepwatch._core.display import printable
+from stepwatch.profiler import mailbox, ranks
+from stepwatch.profiler.launching import Child, with_startup
+from stepwatch.profiler.mailbox import Delivery, Mailbox, Order
+from stepwatch.profiler.outputs import Outputs, is_stream
+from stepwatch.profiler.record import Record
+from stepwatch.profiler.result import Run, read_runs, run_of
+
+PATIENCE = 15  # seconds that the first rank waits for the others' results
+UNFINISHED = "The run had not ended when this was saved."
+
+
+class Protection(Protocol):
+    """What stands between a script and the user's files."""
+
+    def start(
+        self, command: list[str], own_folder: str, **options: Any
+    ) -> contextlib.AbstractContextManager[Child]: ...
+    def check(self) -> None: ...
+    def notices(self) -> list[str]: ...
+
+
+@dataclass(frozen=True)
+class Script:
+    words: list[str]  # its name, and its arguments
+    is_module: bool
+
+    @property
+    def folder(self) -> Path:
+        return Path.cwd() if self.is_module else Path(self.words[0]).resolve().parent
+
+    def check(self) -> None:
+        name = self.words[0]
+        package = name.partition(".")[0] or "?"
+        if self.is_module and not (
+            PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package)
+        ):
+            raise ValueError(f"There is no module {name}. Run it from the folder that holds it.")
+        if not self.is_module and (not Path(name).is_file() or Path(name).stem[:6] == "python"):
+            raise ValueError(
+                f"There is no script {name}. Give a Python file with no `python` before it, as in "
+                "`stepwatch run train.py --epochs 3`, or a module after -m."
+            )
+        if sys.flags.ignore_environment or sys.flags.no_site:
+            raise ValueError(
+                "A script cannot be watched under Python's -E, -I or -S. Leave it out."
+            )
+
+    def command(self) -> list[str]:
+        """With the options that this Python was given, as in `python -u -m stepwatch run`."""
+        ours = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+        is_by_module = getattr(sys.modules["__main__"].__spec__, "name", "") == "stepwatch.__main__"
+        options = ours[:-1] if is_by_module and ours[-1:] == ["-m"] else []
+        return [sys.executable, *options, *(["-m"] if self.is_module else []), *self.words]
+
+    def unknown_to_it(self, options: list[str]) -> list[str]:
+        """Those of these options that are among its arguments, and nowhere in its own file."""
+        given = {word.partition("=")[0] for word in self.words[1:]}
+        path = Path(self.words[0])
+        source = path.read_bytes() if path.is_file() else b""
+        return [it for it in options if it in given and it.encode() not in source]
+
+    def inputs(self) -> list[str]:
+        """Each word that may name a file, as the second half of --config=run.json does."""
+        return [*self.words, *(word.partition("=")[2] for word in self.words if "=" in word)]
+
+
+class Supervisor:
+    def __init__(self, script: Script, order: Order, outputs: Outputs) -> None:
+        script.check()
+        outputs.check(script.inputs())
+        self._rank, self._ranks = ranks.number_in("RANK", 0), ranks.number_in("WORLD_SIZE", 1)
+        outputs.of_rank(self._rank, self._ranks).check(script.inputs())
+        self._script, self._order, self._outputs = script, order, outputs
+        self._saved_at = 0
+
+    def run(self, protection: Protection) -> int:
+        """Returns the script's exit status, or minus the number of the signal that ended it."""
+        with tempfile.TemporaryDirectory(prefix="stepwatch-", ignore_cleanup_errors=True) as folder:
+            self._mailbox = Mailbox(folder)
+            self._mailbox.prepare(self._order)
+            self._saved_at = self._mailbox.delivered_at()
+            variables = with_startup(os.environ | {mailbox.VARIABLE: folder})
+
+            def meanwhile() -> None:
+                protection.check()
+                self._save_so_far()
+
+            with protection.start(self._script.command(), folder, env=variables) as child:
+                status = child.wait(meanwhile)
+                protection.check()
+                delivery = self._collect()
+                status = 0 if delivery.reached_limit and not child.signals else status
+                delivery.record.notices += [*_ending_of(status, delivery), *protection.notices()]
+                later = self._report(self._run_of(delivery.record))
+        for save in later:  # A pipe may keep us waiting, so by now a signal can end us again.
+            save()
+        return status
+
+    def _collect(self) -> Delivery:
+        try:
+            return self._mailbox.collect()
+        except FileNotFoundError:
+            notice = "Its record was lost, since something emptied the temporary folder."
+            return Delivery(Record(self._order.script, notices=[notice]), True, False)
+
+    def _run_of(self, record: Record) -> Run:
+        record.rank, record.ranks = record.rank or self._rank, max(record.ranks, self._ranks)
+        return run_of([record])
+
+    def _outputs_of(self, run: Run) -> Outputs:
+        return self._outputs.of_rank(run._records[0].rank, run._records[0].ranks)
+
+    def _save_so_far(self) -> None:
+        """A kill may reach the supervisor too, so the files follow the run."""
+        if not (self._outputs.json or self._outputs.html):
+            return
+        # Our failure would end the script. The last attempt will say what is wrong.
+        with contextlib.suppress(Exception):
+            if (delivered_at := self._mailbox.delivered_at()) == self._saved_at:
+                return
+            self._saved_at, record = delivered_at, self._mailbox.collect().record
+            record.notices.append(UNFINISHED)
+            outputs = self._outputs_of(run := self._run_of(record))
+            if outputs.json and not is_stream(outputs.json):
+                run.save(outputs.json)
+            if outputs.html and not is_stream(outputs.html):
+                saving.check_replaceable(outputs.html, "html")
+                saving.write_whole(outputs.html, run._page(with_figures=False))
+
+    def _report(self, run: Run) -> list[Callable[[], None]]:
+        """Print the report and save its files. Returns the saves that go to a pipe."""
+        outputs, job = self._outputs_of(run), _job_of(run)
+        if job:
+            tell(f"\n{job}")
+        later: list[Callable[[], None]] = []
+        for path, save in ((outputs.json, run.save), (outputs.html, (job or run).save_html)):
+            if path and is_stream(path):
+                later.append(partial(_save_and_tell, save, path))
+            elif path:
+                _save_and_tell(save, path)
+        return later
+
+
+def tell(text: str) -> None:
+    with contextlib.suppress(OSError):  # The terminal may be gone.
+        print(printable(text, keep="\n"), file=sys.stderr, flush=True)
+
+
+def _save_and_tell(save: Callable[[Path], None], path: Path) -> None:
+    try:
+        save(path)
+    except (OSError, ValueError) as error:
+        tell(f"stepwatch could not save its report: {error}")
+    else:
+        tell(f"Saved {path}")
+
+
+def _ending_of(status: int, delivery: Delivery) -> list[str]:
+    if delivery.is_final:
+        return []
+    if status >= 0:
+        return ["The script left without Python's clean-up, so its last samples are missing."]
+    names = {each.value: each.name for each in signal.Signals}
+    return [f"{names.get(-status, f'Signal {-status}')} ended the run."]
+
+
+def _job_of(run: Run) -> Run | None:
+    """Under torchrun, a node's ranks meet in its log folder, and the first reports for them all."""
+    count = ranks.on_this_node()
+    if count == 1 or not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        return run
+    folder, rank = Path(error_file).parents[1], ranks.number_in("LOCAL_RANK", 0)
+    try:
+        run.save(folder / f"stepwatch-{rank}.json")
+    except OSError:
+        return run
+    if rank:
+        return None
+    end = time.monotonic() + PATIENCE
+    while len(paths := sorted(folder.glob("stepwatch-*.json"))) < count and time.monotonic() < end:
+        time.sleep(0.05)
+    return read_runs(paths)

@@ -1,0 +1,92 @@
+"""`stepwatch compare`: two commands, each run afresh in every round."""
+
+import sys
+from random import Random
+from statistics import median
+
+from stepwatch._core import display
+from stepwatch._core.display import format_ratio, format_seconds, printable, significant
+from stepwatch.trials.commands import Command
+from stepwatch.trials.trial import Unprotected
+from stepwatch.trials.verdict import Judgement, Side, evident_fault, judge
+
+UNCOUNTED = (
+    "Their steps do different work, which cannot be counted in samples or tokens. Give both the "
+    "same batches, or load them with a DataLoader."
+)
+
+
+def compare_commands(
+    texts: list[str], limit: list[str], protection: Unprotected, rounds: int, margin: float
+) -> Judgement:
+    """Prints the table, and returns the judgement on the second."""
+    commands = [*map(Command, texts)]
+    _progress("counting each command's work")
+    sides = [
+        Side(name, command.run(limit, protection, count_work=True))
+        for name, command in zip("AB", commands, strict=True)
+    ]
+    for number in range(1, rounds + 1):
+        _progress(f"round {number} of {rounds}")
+        for at in Random().sample([0, 1], 2):
+            sides[at].timed.append(commands[at].run(limit, protection))
+        if evident_fault(*sides):
+            break
+    found = judge(sides[0], sides[1], margin)
+    for side, command in zip(sides, commands, strict=True):
+        print(printable(f"{side.name}: {command.shown}"))
+    print(f"\n{display.text_table(_rows(sides, found))}")
+    done = "1 round" if number == 1 else f"{number} rounds"
+    print(f"{done} of fresh processes in random order, margin {100 * margin:g}%")
+    for notice in [*_notices(sides, found), *protection.notices()]:
+        print(display.wrapped(printable(f"Notice: {notice}")))
+    return found
+
+
+def _progress(text: str) -> None:
+    print(f"stepwatch: {text}", file=sys.stderr, flush=True)
+
+
+def _rows(sides: list[Side], found: Judgement) -> list[list[str]]:
+    columns = {
+        "": [side.name for side in sides],
+        "steps": [f"{side.timed[0].run.steps:,}" for side in sides],
+        "start-up": [
+            format_seconds(median(it.run.startup_seconds for it in side.timed)) for side in sides
+        ],
+        "per step": [format_seconds(median(side.step_times)) for side in sides],
+    }
+    if found.sizes and found.sizes.unit != "steps":
+        sized = zip(found.sizes.amounts, sides, strict=True)
+        rates = [significant(amount / median(side.step_times)) for amount, side in sized]
+        columns[f"{found.sizes.unit}/s"] = rates
+    if all(curve for side in sides for curve in side.loss_curves):
+        last = [median(curve[-1] for curve in side.loss_curves) for side in sides]
+        columns["last loss"] = [f"{loss:.3g}" for loss in last]
+    if speedup := found.speedup:
+        columns["speed-up"] = [
+            "",
+            display.format_value(speedup.speedup, speedup.interval, format_ratio),
+        ]
+        columns["95% interval"] = ["", display.format_interval(speedup.interval, format_ratio)]
+    columns["verdict"] = ["baseline", found.verdict]
+    return [[*columns], *map(list, zip(*columns.values(), strict=True))]
+
+
+def _notices(sides: list[Side], found: Judgement) -> list[str]:
+    if found.fault or not found.sizes:
+        return [found.fault or UNCOUNTED]
+    notices, (first, second) = [], (side.trained_weights for side in sides)
+    if (unit := found.sizes.unit) != "steps":
+        sizes = [significant(amount) for amount in found.sizes.amounts]
+        notices.append(
+            f"A step has {sizes[0]} {unit} in A and {sizes[1]} in B, so the verdict is on {unit} a "
+            "second. Check that B still learns as much from them."
+        )
+    if first != second:
+        notices.append(f"A trains {first:,} weights on a rank, and B {second:,}.")
+    elif not first:
+        notices.append("Neither command's weights get a gradient and change.")
+    if found.verdict == "inconclusive":
+        notices.append("For a verdict, raise --rounds, or let each run take more steps.")
+    return notices

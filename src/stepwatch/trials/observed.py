@@ -1,0 +1,27 @@
+"""What is seen of the training inside a compared script."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Work:
+    """What went through the model in one step, and was reached by a backward pass."""
+
+    samples: int = 0  # the first dimension of its input
+    tokens: int = 0  # without padding
+    input_values: int = 0
+    output_values: int = 0
+    loaded_samples: int = 0  # that came out of DataLoaders
+    graph_values: int = 0  # in all the tensors of the autograd graph, where no module was seen
+
+
+@dataclass
+class Training:
+    """One rank's run. The last three are known only in a run that counts its work."""
+
+    reached_limit: bool
+    losses: list[float]  # each step's mean
+    weights_are_finite: bool
+    work: list[Work] = field(default_factory=list)
+    trained_weights: int = 0  # that had a gradient in the second half of the run
+    weights_moved: bool = False

@@ -1,0 +1,168 @@
+"""Creating, writing, renaming and deleting in a trial's view, with the errors that Linux gives."""
+
+import errno
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from stepwatch._core.display import format_bytes
+from stepwatch.trials.protection.view import Entry, View, existing, exists, failure, is_within
+
+LARGEST_COPY = 0.5  # as a share of the free space
+
+
+class UnprotectableError(Exception):
+    """The trial has to end. The text completes the sentence "The script ..."."""
+
+
+def is_folder(backing: str) -> bool:
+    return stat.S_ISDIR(os.lstat(backing).st_mode)
+
+
+class Changes:
+    def __init__(self, view: View, general_cache: str | None) -> None:
+        self._view = view
+        self._general_cache = general_cache
+
+    def create(self, entry: Entry, make: Callable[[str], object]) -> str:
+        """Add something new, which `make` builds at the real path that it gets. Returns that."""
+        if exists(entry):
+            raise failure(errno.EEXIST)
+        self._check_folder_of(entry)
+        if self._may_really_create(entry):
+            make(entry.path)
+            return entry.path
+        make(backing := self._private_path())
+        self._view.record("set", entry.path, backing)
+        return backing
+
+    def writable(self, entry: Entry, keep_content: bool = True) -> str:
+        """Where an existing file may be changed: in a copy, if it is the user's."""
+        backing = existing(entry)
+        if self._is_private(backing) or self._view.is_unprotected(entry):
+            return backing
+        copy = self._private_path()
+        if keep_content and not os.path.islink(backing):
+            self._check_room_for(entry)
+        if keep_content:
+            shutil.copy2(backing, copy, follow_symlinks=False)
+        else:
+            Path(copy).touch()
+            shutil.copymode(backing, copy)
+        self._view.record("set", entry.path, copy)
+        return copy
+
+    def remove(self, entry: Entry, as_folder: bool) -> None:
+        backing = existing(entry)
+        self._check_removable(entry, as_folder)
+        if self._view.is_unprotected(entry):
+            (os.rmdir if as_folder else os.unlink)(backing)
+            return
+        self._view.record("set", entry.path, None)
+        if as_folder:
+            self._view.record("forget", entry.path)
+        elif self._is_private(backing):
+            os.unlink(backing)
+
+    def rename(self, old: Entry, new: Entry) -> None:
+        backing = existing(old)
+        if old.path == new.path:
+            return
+        if is_within(new.path, old.path):
+            raise failure(errno.EINVAL)
+        self._check_folder_of(old)
+        self._check_folder_of(new)
+        if exists(new):
+            self._check_removable(new, as_folder=is_folder(backing))
+        if self._may_really_create(new):
+            self._rename_into_cache(old, new)
+            return
+        if exists(new):
+            self.remove(new, as_folder=is_folder(backing))
+        if is_folder(backing):
+            self._view.record("move", old.path, new.path)
+        self._view.record("set", old.path, None)
+        self._view.record("set", new.path, backing)
+
+    def make_real(self, entry: Entry) -> None:
+        """Give a new folder an empty, real twin until the trial ends.
+
+        Only the kernel can enter a folder or bind a socket in one, and it knows only real folders.
+        """
+        for folder in [*reversed(Path(entry.path or "/").parents), Path(entry.path or "/")]:
+            if not os.path.lexists(folder):
+                self._view.record("made", str(folder))
+                folder.mkdir(0o700)
+            elif folder.is_symlink() or not folder.is_dir():
+                raise UnprotectableError(f"replaces {folder} with a folder, and works inside that")
+
+    def prepare_socket_or_pipe(self, entry: Entry) -> None:
+        """These hold no data, so the kernel may make them for real, until the trial ends."""
+        if exists(entry):
+            raise failure(errno.EEXIST)
+        self._check_folder_of(entry)
+        if self._view.is_unprotected(entry):
+            return
+        self.make_real(self._view.parent(entry))
+        if os.path.lexists(entry.path):
+            raise UnprotectableError(f"replaces {entry.path} with a socket or a pipe")
+        self._view.record("made", entry.path)
+        self._view.record("set", entry.path, entry.path)
+
+    def _may_really_create(self, entry: Entry) -> bool:
+        """Whether it is in a cache, on the way to one, or new to ~/.cache."""
+        if self._view.is_unprotected(entry):
+            return True
+        if entry.backing != entry.path or exists(entry):
+            return False
+        if self._general_cache and is_within(entry.path, self._general_cache):
+            self._view.record("unprotect", entry.path)
+            return True
+        caches = filter(None, (self._general_cache, *self._view.unprotected))
+        return any(is_within(cache, entry.path) for cache in caches)
+
+    def _rename_into_cache(self, old: Entry, new: Entry) -> None:
+        if self._view.is_unprotected(old):
+            os.rename(old.path, new.path)
+            return
+        self._copy_out(old, unfinished := f"{new.path}.{uuid.uuid4().hex}")
+        os.rename(unfinished, new.path)
+        self._view.record("set", old.path, None)
+        self._view.record("forget", old.path)
+
+    def _copy_out(self, entry: Entry, destination: str) -> None:
+        backing = existing(entry)
+        if is_folder(backing):
+            os.mkdir(destination)
+            for name in self._view.names_in(entry):
+                self._copy_out(self._view.child(entry, name), f"{destination}/{name}")
+        else:
+            shutil.copy2(backing, destination, follow_symlinks=False)
+
+    def _check_folder_of(self, entry: Entry) -> None:
+        if not os.access(existing(self._view.parent(entry)), os.W_OK):
+            raise failure(errno.EACCES)
+
+    def _check_removable(self, entry: Entry, as_folder: bool) -> None:
+        self._check_folder_of(entry)
+        if is_folder(existing(entry)) != as_folder:
+            raise failure(errno.ENOTDIR if as_folder else errno.EISDIR)
+        if as_folder and self._view.names_in(entry):
+            raise failure(errno.ENOTEMPTY)
+
+    def _check_room_for(self, entry: Entry) -> None:
+        size, free = os.path.getsize(existing(entry)), shutil.disk_usage(self._view.folder).free
+        if size > LARGEST_COPY * free:
+            raise UnprotectableError(
+                f"opens {entry.path} for writing, and there is no room for a copy of its "
+                f"{format_bytes(size)}. Open it read-only, or set TMPDIR to a larger disk"
+            )
+
+    def _is_private(self, backing: str) -> bool:
+        return is_within(backing, self._view.folder)
+
+    def _private_path(self) -> str:
+        return f"{self._view.folder}/{uuid.uuid4().hex}"

@@ -1,0 +1,202 @@
+"""The file system as a trial sees it: the real one, with the trial's changes laid over it.
+
+Each changed path maps to its *backing*, the real path that holds its content: a file in the trial's
+own folder, the old place of something that was renamed, or None once it is deleted. The map is kept
+in a journal, so that the ranks of a job, which have a supervisor each, see the same files.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stepwatch.trials import journal
+
+MOST_LINKS, MOST_REMEMBERED_FOLDERS = 40, 50_000
+# No user's file lives here, except in /dev/shm, where only these names are shared memory.
+SYSTEM = ("/proc/", "/sys/", "/dev/")
+SHARED_MEMORY = tuple(f"/dev/shm/{it}" for it in ("torch_", "sem.", "psm_", "nccl", "cuda", "__"))
+
+
+class Entry(NamedTuple):
+    """Where a path leads. Nothing need exist there."""
+
+    path: str  # absolute, with no links in it, and "" for the root
+    backing: str | None
+    is_redirected: bool  # whether the kernel, left to itself, would get somewhere else
+
+
+ROOT = Entry("", "", is_redirected=False)
+
+
+def failure(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(f"{folder}/")
+
+
+class View:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.changes: dict[str, dict[str, str | None]] = {}  # by folder, and then by name
+        self.changed_at: dict[str, int] = {}  # by folder, in nanoseconds
+        self.paths: dict[str, str] = {}  # from a folder's backing to its path
+        self.unprotected = {folder}  # caches and the like, with all that is in them
+        self.made_for_real: list[str] = []
+        self.refusal: str | None = None
+        self._found_folders: dict[str, Entry] = {}
+        self._journal = journal.Reader(folder)
+
+    def close(self) -> None:
+        self._journal.close()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep the other ranks' supervisors out, for the length of one change."""
+        fcntl.flock(self._journal.descriptor, fcntl.LOCK_EX)
+        try:
+            self.catch_up()
+            self._found_folders.clear()  # A write must never follow a link that has since moved.
+            yield
+        finally:
+            fcntl.flock(self._journal.descriptor, fcntl.LOCK_UN)
+
+    def record(self, *event: str | None) -> None:
+        journal.append(self.folder, *event)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        for kind, *details in self._journal.new_events():
+            self._found_folders.clear()
+            if kind == "set":
+                self._set(*details)
+            elif kind == "forget":
+                self._forget(*details)
+            elif kind == "move":
+                self._move(*details)
+            elif kind == "unprotect":
+                self.unprotected.add(details[0])
+            elif kind == "made":
+                self.made_for_real.append(details[0])
+            elif kind == "refuse":
+                self.refusal = self.refusal or details[0]
+
+    def _set(self, path: str, backing: str | None) -> None:
+        folder, _, name = path.rpartition("/")
+        self.changes.setdefault(folder, {})[name] = backing
+        self.changed_at[folder] = time.time_ns()
+        if backing and os.path.isdir(backing) and not os.path.islink(backing):
+            self.paths[backing] = path
+
+    def _forget(self, path: str) -> None:
+        """The changes inside a deleted folder must not show in a new one of its name."""
+        for folder in [each for each in self.changes if is_within(each, path)]:
+            del self.changes[folder]
+
+    def _move(self, old: str, new: str) -> None:
+        """The changes inside a folder go where it goes."""
+        for folder in [each for each in self.changes if is_within(each, old)]:
+            self.changes[new + folder.removeprefix(old)] = self.changes.pop(folder)
+        for backing, path in self.paths.items():
+            if is_within(path, old):
+                self.paths[backing] = new + path.removeprefix(old)
+
+    def is_unprotected(self, entry: Entry) -> bool:
+        """Whether a change here may be made for real."""
+        path = entry.path
+        if entry.backing != path:
+            return False
+        if path.startswith(SHARED_MEMORY):
+            return True
+        if path.startswith(SYSTEM) and not is_within(path, "/dev/shm"):
+            return True
+        while path and path not in self.unprotected:
+            path = path.rpartition("/")[0]
+        return bool(path)
+
+    def path_of(self, real: str) -> str:
+        """The trial's name for a real path, such as that of a folder which it has open."""
+        folder = real
+        while folder and folder not in self.paths:
+            folder = folder.rpartition("/")[0]
+        return self.paths[folder] + real.removeprefix(folder) if folder else real
+
+    def child(self, parent: Entry, name: str) -> Entry:
+        path, changes = f"{parent.path}/{name}", self.changes.get(parent.path, {})
+        if name in changes:
+            return Entry(path, changes[name], parent.is_redirected or changes[name] != path)
+        backing = None if parent.backing is None else f"{parent.backing}/{name}"
+        return Entry(path, backing, parent.is_redirected)
+
+    def parent(self, entry: Entry) -> Entry:
+        found = ROOT
+        for name in entry.path.split("/")[1:-1]:
+            found = self.child(found, name)
+        return found._replace(is_redirected=entry.is_redirected)
+
+    def names_in(self, entry: Entry) -> set[str]:
+        changes = self.changes.get(entry.path, {})
+        names = {*os.listdir(f"{entry.backing}/"), *changes}
+        return {name for name in names if changes.get(name, name) is not None}
+
+    def find(self, path: str, pid: int, follow: bool) -> Entry:
+        """Resolve an absolute path, as the kernel would if the changes were real."""
+        folder, _, name = path.rstrip("/").rpartition("/")
+        if (parent := self._found_folders.get(folder)) is None:
+            parent = self._walk(ROOT, f"{folder}/.", pid, follow=True)
+            has_room = len(self._found_folders) < MOST_REMEMBERED_FOLDERS
+            if has_room and not folder.startswith(
+                ("/proc", "/dev/fd")
+            ):  # Each process has its own.
+                self._found_folders[folder] = parent
+        return self._walk(parent, name, pid, follow)
+
+    def _walk(self, entry: Entry, path: str, pid: int, follow: bool) -> Entry:
+        ahead, links = path.split("/")[::-1], 0
+        while ahead:
+            name = ahead.pop()
+            if name in ("", ".", ".."):
+                if name and not os.path.isdir(f"{existing(entry)}/"):
+                    raise failure(errno.ENOTDIR)
+                entry = self.parent(entry) if name == ".." else entry
+                continue
+            if entry.path == "/proc" and name in ("self", "thread-self") and (ahead or follow):
+                name = str(pid)
+            entry = self.child(entry, name)
+            if (ahead or follow) and (target := self._target_of(entry)):
+                if (links := links + 1) > MOST_LINKS:
+                    raise failure(errno.ELOOP)
+                ahead += target.split("/")[::-1]
+                start = ROOT if target.startswith("/") else self.parent(entry)
+                entry = start._replace(is_redirected=entry.is_redirected)
+        return entry
+
+    def _target_of(self, entry: Entry) -> str | None:
+        """What a link points to, or None for anything else."""
+        try:
+            target = os.readlink(entry.backing or "")
+        except OSError:
+            return None
+        if not entry.path.startswith("/proc/"):
+            return target
+        # These links stand for open files. A pipe has no path, and output goes where it was sent.
+        is_output = entry.path.endswith(("/fd/1", "/fd/2"))
+        has_path = target.startswith("/") and os.path.lexists(target)
+        return self.path_of(target) if has_path and not is_output else None
+
+
+def existing(entry: Entry) -> str:
+    """The entry's backing, or the error for a file that is not there."""
+    if entry.backing is None:
+        raise failure(errno.ENOENT)
+    os.lstat(entry.backing or "/")
+    return entry.backing or "/"
+
+
+def exists(entry: Entry) -> bool:
+    return entry.backing is not None and os.path.lexists(entry.backing or "/")

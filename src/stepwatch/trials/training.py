@@ -1,0 +1,139 @@
+"""Inside a compared script: noting its losses, and whether it trains at all."""
+
+import functools
+import os
+import pickle
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepwatch._core.importing import after_import
+from stepwatch.trials.observed import Training
+
+if TYPE_CHECKING:
+    from stepwatch.profiler.collect.process import WatchedProcess
+
+VARIABLE, COUNTING = "STEPWATCH_TRAINING", "STEPWATCH_COUNT_WORK"
+MOST_LOSSES = 2000  # The first steps' losses are kept, and the latest step's.
+COMPARED_WEIGHTS = 256  # of each parameter
+
+
+def variables(folder: str, count_work: bool) -> dict[str, str]:
+    """They ask a watched process to leave its `Training` in that folder."""
+    # A compiled model hides its inputs, and compiling changes no count.
+    counting = {COUNTING: "1", "TORCHDYNAMO_DISABLE": "1"} if count_work else {}
+    return {VARIABLE: folder, **counting}
+
+
+def read_all(folder: str) -> list[Training]:
+    return [pickle.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.training"))]
+
+
+def follow(process: "WatchedProcess") -> None:
+    follower = _Follower(process, os.environ.pop(VARIABLE), bool(os.environ.pop(COUNTING, "")))
+    after_import("torch", follower.attach)
+    process.watcher.after_update.append(follower.note_update)
+    process.at_end.append(follower.save)
+
+
+class _Follower:
+    def __init__(self, process: "WatchedProcess", folder: str, count_work: bool) -> None:
+        self._watcher, self._folder, self._count_work = process.watcher, folder, count_work
+        self._losses: dict[int, list[Any]] = defaultdict(list)  # by step
+        self._unscaled: Any = None
+        self._optimizers: dict[int, Any] = {}
+        self._first_weights: dict[Any, Any] = {}
+        self._last_gradient: dict[Any, int] = {}  # the step in which each parameter last had one
+        self._gradients: dict[Any, Any] = {}
+        self._last_backward = -2  # its step
+        self._counter: Any = None
+
+    def attach(self, torch: Any) -> None:
+        backward, scale = torch.autograd.backward, torch.amp.GradScaler.scale
+        self._torch = torch
+
+        @functools.wraps(backward)
+        def noting_backward(tensors: Any, *arguments: Any, **options: Any) -> Any:
+            note(tensors)
+            return backward(tensors, *arguments, **options)
+
+        @functools.wraps(scale)
+        def noting_scale(scaler: Any, outputs: Any) -> Any:
+            self._unscaled = outputs  # The scale changes, which would look like a change in loss.
+            return scale(scaler, outputs)
+
+        from stepwatch._torch.steps import never_compiled
+
+        note = never_compiled(lambda tensors: self._note_loss(tensors))
+        torch.autograd.backward = never_compiled(noting_backward, recursive=False)
+        torch.amp.GradScaler.scale = noting_scale
+        if self._count_work:
+            from stepwatch.trials.counting import WorkCounter
+
+            self._counter = WorkCounter(lambda: self._watcher.record.steps)
+
+    def _note_loss(self, tensors: Any) -> None:
+        loss, self._unscaled = tensors if self._unscaled is None else self._unscaled, None
+        loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
+        if not self._torch.is_tensor(loss):
+            return
+        self._last_backward = step = self._watcher.record.steps
+        if self._counter:
+            self._counter.note_backward(loss)
+        if loss.numel() != 1 or (loss.is_cuda and self._torch.cuda.is_current_stream_capturing()):
+            return
+        if step > MOST_LOSSES + 1:
+            self._losses.pop(step - 2, None)
+        # A GPU's value is read at the end, since reading it now would make the host wait.
+        self._losses[step].append(loss.item() if loss.is_cpu else loss.detach().clone())
+
+    def note_update(self, optimizer: Any) -> None:
+        self._optimizers[id(optimizer)] = optimizer
+        if not self._count_work:
+            return
+        parameters, step = _parameters_of(optimizer), self._watcher.record.steps
+        for parameter in parameters:
+            if parameter not in self._first_weights:
+                self._first_weights[parameter] = _some_of(parameter)
+        with_gradient = [it for it in parameters if it.grad is not None]
+        had_backward = self._last_backward >= step - 1
+        if not with_gradient and had_backward:  # This optimizer keeps the gradients to itself.
+            self._last_gradient |= dict.fromkeys(parameters, step)
+        for parameter in with_gradient:
+            # With no backward pass, a gradient is either left over, or made in some other way.
+            gradient = None if had_backward else _some_of(parameter.grad)
+            is_new = had_backward or gradient != self._gradients.get(parameter, gradient)
+            self._gradients[parameter] = gradient
+            if is_new and _local(parameter.grad).any():
+                self._last_gradient[parameter] = step
+
+    def save(self) -> None:
+        steps = self._watcher.record.steps
+        losses = [sum(map(float, it)) / len(it) for it in self._losses.values()]
+        parameters = [it for each in self._optimizers.values() for it in _parameters_of(each)]
+        are_finite = all(_local(parameter).isfinite().all() for parameter in parameters)
+        found = Training(self._watcher.reached_limit, losses, are_finite)
+        if self._counter:
+            found.work = self._counter.work_of_steps(range(1, steps))  # those that are timed
+            trained = [it for it, step in self._last_gradient.items() if step > steps / 2]
+            found.trained_weights = sum(parameter.numel() for parameter in trained)
+            first = self._first_weights.items()
+            found.weights_moved = any(_some_of(it) != then for it, then in first)
+        Path(self._folder, f"{os.getpid()}.training").write_bytes(pickle.dumps(found))
+
+
+def _parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _local(tensor: Any) -> Any:
+    """This rank's part of a sharded tensor, or the entries of a sparse one."""
+    tensor = tensor.detach()
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def _some_of(parameter: Any) -> Any:
+    """Enough to tell whether it has changed. The sum catches a few changed rows of a table."""
+    values = _local(parameter).flatten()
+    return values[:: max(len(values) // COMPARED_WEIGHTS, 1)].tolist(), values.sum().item()

@@ -1,0 +1,90 @@
+"""Starting a script with the user's files protected, or with its writes allowed."""
+
+import contextlib
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from stepwatch.profiler.launching import Child, with_startup
+from stepwatch.trials import journal
+
+if TYPE_CHECKING:
+    from stepwatch.trials.protection.sandbox import Sandbox
+
+WAY_OUT = "To let it write as under `python`, add --allow-writes, best in a copy of its folder."
+NAMED_FILES = 3
+
+
+class Unprotected:
+    """A script's writes go through, or else to the trial that we are ourselves a part of."""
+
+    @contextlib.contextmanager
+    def start(self, command: list[str], own_folder: str, **options: Any) -> Iterator[Child]:
+        """`own_folder` is where it leaves its results. The options are those of `Popen`."""
+        with Child(command, **options) as child:
+            yield child
+
+    def check(self) -> None:
+        """Raise a ValueError if the script has tried something that could not be protected."""
+
+    def notices(self) -> list[str]:
+        return []
+
+
+class Protected(Unprotected):
+    """Each start gets a fresh private view of the user's files."""
+
+    _sandbox: "Sandbox"
+
+    @contextlib.contextmanager
+    def start(self, command: list[str], own_folder: str, **options: Any) -> Iterator[Child]:
+        with contextlib.ExitStack() as running:
+            self._sandbox = sandbox = running.enter_context(_sandbox_in(options.get("cwd", ".")))
+            sandbox.unprotect(own_folder)
+            options["env"] = with_startup(options["env"] | sandbox.variables)
+            try:
+                child = running.enter_context(Child(command, sandbox.enter, **options))
+            except subprocess.SubprocessError:
+                raise _unavailable() from None
+            yield child
+
+    def check(self) -> None:
+        if refusal := self._sandbox.refusal():
+            raise ValueError(
+                f"The trial was stopped, with your files as they were. "
+                f"The script {refusal}. {WAY_OUT}"
+            )
+
+    def notices(self) -> list[str]:
+        if not (paths := self._sandbox.discarded()):
+            return []
+        here = f"{self._sandbox.start_folder}/"
+        paths.sort(key=lambda path: not path.startswith(here))
+        named = ", ".join(path.removeprefix(here) for path in paths[:NAMED_FILES])
+        if len(paths) > NAMED_FILES:
+            named += f" and {len(paths) - NAMED_FILES:,} more"
+        return [f"This was a trial, so its changes were not kept: {named}."]
+
+
+def protection_for(is_trial: bool, allow_writes: bool) -> Unprotected:
+    is_inside_trial = os.path.exists(f"{os.environ.get(journal.VARIABLE, os.devnull)}/journal")
+    return Protected() if is_trial and not (allow_writes or is_inside_trial) else Unprotected()
+
+
+def _sandbox_in(folder: str) -> "Sandbox":
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        raise _unavailable()
+    from stepwatch.trials.protection.sandbox import Sandbox
+
+    return Sandbox(os.path.realpath(folder))
+
+
+def _unavailable() -> ValueError:
+    return ValueError(
+        "The script was not started. A run that is cut short or repeated could replace your "
+        "checkpoints, and this system does not let stepwatch protect them: that takes seccomp "
+        f"notifications, as in Linux 5.9 or newer. {WAY_OUT}"
+    )

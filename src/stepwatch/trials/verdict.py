@@ -1,0 +1,142 @@
+"""From the runs of two commands to a verdict. A side that does not train has no speed."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import fmean, median, stdev
+
+from stepwatch.measuring.statistics import Speedup, speedup_of, verdict_of
+from stepwatch.trials.commands import Outcome
+from stepwatch.trials.work import StepSizes, step_sizes
+
+ENOUGH_WORK = 0.9  # of the other side's, for a run that ended by itself
+MOST_BAD_LOSSES = 0.1  # A GradScaler skips the odd step whose loss is not finite.
+# A loss clearly falls if it does so by this share of itself, and by so many standard errors. A
+# side has stalled if, beside that, its own falls by under a quarter as much.
+CLEAR_FALL, STANDARD_ERRORS, STALLED = 0.05, 4, 0.25
+BLOWN_UP = 3  # times its first value
+FEWEST_LOSSES = 8
+
+
+@dataclass
+class Side:
+    name: str
+    counted: Outcome  # the run that counted the work
+    timed: list[Outcome] = field(default_factory=list)
+
+    @property
+    def trained_weights(self) -> int:
+        moved = [rank for rank in self.counted.ranks if rank.weights_moved]
+        return max((rank.trained_weights for rank in moved), default=0)
+
+    @property
+    def step_times(self) -> list[float]:
+        return [outcome.run.step_seconds or 0 for outcome in self.timed]
+
+    @property
+    def loss_curves(self) -> list[list[float]]:
+        return [outcome.ranks[0].losses for outcome in self.timed]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    sizes: StepSizes | None
+    fault: str | None = None  # why one side cannot be called a training run
+    speedup: Speedup | None = None
+
+    @property
+    def verdict(self) -> str:
+        return self.speedup.verdict if self.speedup else "no verdict"
+
+
+def judge(first: Side, second: Side, margin: float) -> Judgement:
+    sizes = step_sizes(first.counted.ranks, second.counted.ranks)
+    fault = evident_fault(first, second) or _stalled(second, first) or _stalled(first, second)
+    if fault or sizes is None:
+        return Judgement(sizes, fault)
+    times = (
+        [seconds / amount for seconds in side.step_times]
+        for side, amount in zip((first, second), sizes.amounts, strict=True)
+    )
+    found = speedup_of(next(times), next(times), margin)
+    low, high = found.interval
+    interval = (
+        low / (1 + 2 * sizes.error),
+        high * (1 + 2 * sizes.error),
+    )  # The count is a sample too.
+    verdict = found.verdict if found.verdict == "inconclusive" else verdict_of(interval, margin)
+    return Judgement(sizes, None, Speedup(found.speedup, interval, verdict))
+
+
+def evident_fault(first: Side, second: Side) -> str | None:
+    """One that a single round shows, so that the others need not run."""
+    sizes = step_sizes(first.counted.ranks, second.counted.ranks)
+    amounts = dict(zip((first.name, second.name), sizes.amounts, strict=True)) if sizes else {}
+    pairs = (second, first), (first, second)
+    for side, _ in pairs:
+        if any(map(_has_diverged, [side.counted, *side.timed])):
+            return f"{side.name}'s loss or weights reach NaN or infinity."
+    for side, other in pairs:
+        if other.trained_weights and not side.trained_weights:
+            return f"{side.name} does not train: its weights get no gradient, or do not change."
+        for own, others in zip(side.timed, other.timed, strict=True):
+            if amounts and _quit_early(own, others, amounts[side.name] / amounts[other.name]):
+                return (
+                    f"{side.name} ended by itself after {own.run.steps:,} steps, with less work "
+                    f"done than {other.name}. If it is meant to, set a --steps that both reach."
+                )
+    return None
+
+
+def _has_diverged(outcome: Outcome) -> bool:
+    for rank in outcome.ranks:
+        bad = [not math.isfinite(loss) for loss in rank.losses]
+        if not rank.weights_are_finite or (bad and (bad[-1] or fmean(bad) > MOST_BAD_LOSSES)):
+            return True
+    return False
+
+
+def _quit_early(own: Outcome, other: Outcome, size_ratio: float) -> bool:
+    if own.ranks[0].reached_limit:
+        return False
+    enough = 1 if other.ranks[0].reached_limit else ENOUGH_WORK
+    # One step is allowed for, since a last batch may be short.
+    return (own.run.steps + 1) * size_ratio < enough * other.run.steps
+
+
+def _stalled(side: Side, other: Side) -> str | None:
+    """Losses are compared by their relative change, since accumulation scales them."""
+    steps = min(map(len, side.loss_curves + other.loss_curves))
+    if steps < FEWEST_LOSSES:
+        return None
+    (fall, error), (others_fall, others_error) = _fall_of(side, steps), _fall_of(other, steps)
+    # A loss that hovers about zero, as a critic does, has no level to grow from.
+    is_positive = all(loss > 0 for curve in side.loss_curves for loss in curve[:steps])
+    if is_positive and fall < 1 - BLOWN_UP and others_fall > -CLEAR_FALL - 2 * others_error:
+        return f"{side.name} does not train: its loss grows, and {other.name}'s does not."
+    is_learning = others_fall > max(CLEAR_FALL, STANDARD_ERRORS * others_error)
+    if is_learning and fall + 2 * error < STALLED * others_fall:
+        return (
+            f"{side.name} does not train as {other.name} does: in {steps:,} steps its loss "
+            f"changes by {-fall:+.0%}, and {other.name}'s by {-others_fall:+.0%}."
+        )
+    return None
+
+
+def _fall_of(side: Side, steps: int) -> tuple[float, float]:
+    """From the first quarter of the steps to the last, as a share, and its standard error."""
+    falls, errors = [], []
+    for curve in side.loss_curves:
+        finite = [loss for loss in curve[:steps] if math.isfinite(loss)]
+        size = max(len(finite) // 4, 2)
+        early, late = finite[:size], finite[-size:]
+        level = fmean(map(abs, early)) or 1
+        falls.append((fmean(early) - fmean(late)) / level)
+        errors.append(math.hypot(_noise_in(early), _noise_in(late)) / math.sqrt(size) / level)
+    return median(falls), median(errors)
+
+
+def _noise_in(losses: list[float]) -> float:
+    """From one step to the next, so that a steady fall does not count as noise."""
+    changes = [later - earlier for earlier, later in pairwise(losses)]
+    return stdev(changes) / math.sqrt(2) if len(changes) > 1 else abs(changes[0])

@@ -1,0 +1,237 @@
+"""`stepwatch compare`: its commands, and its verdicts on runs that are made up."""
+
+import math
+import random
+import re
+import shlex
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from stepwatch.cli import main
+from stepwatch.trials.commands import Command, Outcome
+from stepwatch.trials.observed import Training, Work
+from stepwatch.trials.trial import Unprotected
+from tests.commands import TRAIN, contents, make, stepwatch
+
+FALLING = [2 * 0.97**step for step in range(40)]
+
+
+def noisy(losses, seed, spread=0.1):
+    rng = random.Random(seed)
+    return [loss * rng.lognormvariate(0, spread) for loss in losses]
+
+
+def rows(count):
+    return Work(samples=count, input_values=8 * count, output_values=2 * count)
+
+
+def side(seconds=1.0, work=None, steps=40, ranks=1, **training):
+    """An endless supply of runs."""
+    usual = {"reached_limit": True, "losses": FALLING, "weights_are_finite": True}
+    usual |= {"work": [work or rows(16)] * steps, "trained_weights": 9, "weights_moved": True}
+    times = seconds if isinstance(seconds, list) else [seconds]
+    for number in range(100):
+        step_seconds = times[number % len(times)]
+        run = SimpleNamespace(steps=steps, step_seconds=step_seconds, startup_seconds=50)
+        yield Outcome(run, [Training(**usual | training)] * ranks)
+
+
+@pytest.fixture
+def compare(monkeypatch, capsys):
+    def compared(first, second, *options):
+        order, sides = [], {"a.py": first, "b.py": second}
+
+        def run(command, limit, protection, count_work=False):
+            order.append(command.shown)
+            return next(sides[command.shown])
+
+        monkeypatch.setattr(Command, "run", run)
+        status = main(["compare", "a.py", "b.py", "--allow-writes", *options])
+        return SimpleNamespace(
+            status=status, text=" ".join(capsys.readouterr().out.split()), order=order
+        )
+
+    return compared
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict", "status"),
+    [(2.0, "slower", 1), (0.5, "faster", 0), (1.0, "same", 0), ([0.5, 2], "inconclusive", 0)],
+)
+def test_it_takes_turns_and_sets_the_exit_status(compare, seconds, verdict, status):
+    found = compare(side(), side(seconds), "--fail-if-slower")
+    assert (found.status, f"{verdict} 6 rounds" in found.text) == (status, True)
+    assert [sorted(found.order[at : at + 2]) for at in range(0, 14, 2)] == [["a.py", "b.py"]] * 7
+    assert compare(side(), side(seconds)).status == 0
+
+
+def tokens(samples, count):
+    return Work(samples, count, 128 * samples, 0)
+
+
+SIZES = {
+    "a larger batch": (side(), side(4.0, rows(512)), "samples/s", "8.00×", "faster"),
+    "a smaller batch": (side(), side(0.5, rows(4)), "samples/s", "0.500×", "slower"),
+    "more ranks": (side(), side(ranks=2), "samples/s", "2.00×", "faster"),
+    "packing": (side(1, tokens(16, 500)), side(1, tokens(16, 2000)), "tokens/s", "4.00×", "faster"),
+    "less padding": (
+        side(1, tokens(16, 500)),
+        side(0.5, Work(16, 500, 600)),
+        "",
+        "2.00×",
+        "faster",
+    ),
+    "cached features": (side(), side(0.5, Work(16, 0, 64, 32)), "", "2.00×", "faster"),
+    "no module, and a loader": (
+        *(side(1, Work(loaded_samples=8)), side(2, Work(loaded_samples=64))),
+        *("samples/s", "4.00×", "faster"),
+    ),
+    "no module, and the same graph": (
+        *(side(1, Work(graph_values=99)), side(2, Work(graph_values=99))),
+        *("", "0.500×", "slower"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_it_judges_the_work_that_is_done_in_a_second(compare, name):
+    first, second, unit, speedup, verdict = SIZES[name]
+    text = compare(first, second).text
+    assert re.search(rf"per step {unit} ?last loss.* {speedup} to \S+ {verdict} 6 rounds", text)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (Work(graph_values=99), Work(graph_values=999)),
+        (Work(35, 0, 35 * 8, 35 * 2), Work(35, 0, 35 * 64, 35 * 16)),  # Time comes first.
+    ],
+)
+def test_work_that_differs_and_cannot_be_counted_gets_no_verdict(compare, first, second):
+    found = compare(side(1, first), side(3, second), "--fail-if-slower")
+    assert (found.status, "no verdict" in found.text, "×" in found.text) == (0, True, False)
+    assert "cannot be counted" in found.text
+
+
+BROKEN = {
+    "a loss of NaN": ({"losses": [*FALLING, math.nan]}, "reach NaN"),
+    "weights of NaN": ({"weights_are_finite": False}, "reach NaN"),
+    "no backward pass": ({"losses": [], "trained_weights": 0, "work": Work()}, "does not train"),
+    "a rate of zero": ({"weights_moved": False}, "does not train"),
+    "an early end": ({"steps": 8, "reached_limit": False}, "ended by itself after 8 steps"),
+    "a flat loss": ({"losses": noisy([2] * 40, 1)}, "does not train as"),
+    "a loss that explodes": ({"losses": [1.3**step for step in range(40)]}, "its loss grows"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("broken", "AB")
+def test_a_side_that_does_not_train_gets_no_verdict(compare, name, broken):
+    changes, words = BROKEN[name]
+    sides = [side(), side(0.25, **changes)]
+    found = compare(*(sides if broken == "B" else reversed(sides)))
+    assert (found.status, "faster" in found.text, "×" in found.text) == (1, False, False)
+    assert re.search(f"no verdict .* Notice: {broken}.*{words}", found.text)
+
+
+SOUND = {
+    "a loss that accumulation scales": {"losses": [loss / 16 for loss in FALLING]},
+    "one step that a scaler skipped": {"losses": [math.inf, *FALLING]},
+    "an end after more work": {"steps": 20, "reached_limit": False, "work": rows(512)},
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_no_false_alarm(compare, name):
+    assert "faster 6 rounds" in compare(side(), side(0.5, **SOUND[name])).text
+
+
+@pytest.mark.parametrize("rate", [1, 0.995, 0.97])
+def test_noise_in_the_loss_is_seldom_taken_for_a_fault(compare, rate):
+    curve = [2 * rate**step for step in range(40)]
+    pairs = [[side(losses=noisy(curve, 2 * seed + at, 0.3)) for at in (0, 1)] for seed in range(25)]
+    assert [compare(*pair).status for pair in pairs].count(1) == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "script", "path"),
+    [
+        ("train.py --out ~/runs $HOME/a", ["--out", "/home/me/runs", "/home/me/a"], None),
+        (
+            """train.py '$HOME; ~ >' "$HOME b" \\> *.yaml""",
+            ["$HOME; ~ >", "/home/me b", ">", "a.yaml"],
+            None,
+        ),
+        ("cd 'old one' && PYTHONPATH=$PWD/src:~/lib train.py", [], "{}/old one/src:/home/me/lib"),
+    ],
+)
+def test_a_command_is_expanded_as_a_shell_would(tmp_path, monkeypatch, text, script, path):
+    make(tmp_path, {"a.yaml": "", "old one/train.py": ""})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    command = Command(text)
+    assert command.script == ["train.py", *script]
+    assert command.variables.get("PYTHONPATH") == (path and path.format(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        ">log",
+        "2>&1",
+        "| tee log",
+        "; touch log",
+        "\ntouch log",
+        "$(touch log)",
+        '"`touch log`"',
+        "'",
+        "&",
+    ],
+)
+def test_what_would_run_or_write_anything_else_is_refused(tmp_path, monkeypatch, rest):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="not a command that can be watched"):
+        Command(f"train.py {rest}")
+    assert contents(tmp_path) == {}
+
+
+def test_a_command_for_another_checkout(tmp_path):
+    checks = "assert (os.environ['SIZE'], sys.argv[1:]) == ('4', ['$HOME; a'])\nwhile True: step()"
+    make(tmp_path, {"old one/train.py": TRAIN + checks})
+    text = f"cd '{tmp_path}/old one' && SIZE=4 {shlex.quote(sys.executable)} -u train.py '$HOME; a'"
+    outcome = Command(text).run(["--steps", "3"], Unprotected())
+    assert (outcome.run.steps, len(outcome.ranks[0].losses)) == (3, 3)
+
+
+SAVING = """
+size, rate = int(sys.argv[1]), float(sys.argv[2])
+optimizer = torch.optim.SGD(model.parameters(), rate)
+assert open("best.pt").read() == "three days"
+while True:
+    optimizer.zero_grad()
+    model(torch.randn(size, 4)).square().mean().backward()
+    optimizer.step()
+    torch.save(model.state_dict(), "best.pt")
+    time.sleep(0.02)
+"""
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("second", "status", "words"),
+    [
+        ("64 0.1", 0, "A step has 4.00 samples in A and 64.0 in B"),
+        ("4 1e9", 1, "B's loss or weights"),
+    ],
+)
+def test_whole_comparisons_change_no_file_and_show_no_secret(tmp_path, second, status, words):
+    make(tmp_path, {"train.py": TRAIN + SAVING, "best.pt": "three days"})
+    before = contents(tmp_path, with_times=True)
+    commands = "HF_TOKEN=MADEUP train.py 4 0.1", f"train.py {second}"
+    done = stepwatch(tmp_path, "compare", *commands, "--steps", 12)
+    assert (done.returncode, contents(tmp_path, with_times=True)) == (status, before), done.stderr
+    assert words in done.stdout
+    assert "MADEUP" not in done.stdout + done.stderr
