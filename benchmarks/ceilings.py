@@ -7,9 +7,11 @@ both are timed in turn, over the same samples. The cases run on the CPU, as faul
 import argparse
 import contextlib
 import gc
+import json
 import logging
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -139,6 +141,28 @@ def a_metric(fixed: bool) -> Loop:
     return trainer.with_chore(lambda: trainer.batch.flatten().sort(), every=0 if fixed else 1)
 
 
+@case("host")
+def a_python_loop(fixed: bool) -> Loop:
+    return Trainer().with_chore(
+        lambda: sum(it * it for it in range(10**5)), every=0 if fixed else 1
+    )
+
+
+@case("host")
+def a_wait(fixed: bool) -> Loop:
+    return Trainer().with_chore(lambda: time.sleep(0.01), every=0 if fixed else 1)
+
+
+@case("data")
+def decoding_text(fixed: bool) -> Loop:
+    def get_batch() -> Tensor:
+        return torch.tensor(json.loads(text))
+
+    trainer, text = Trainer(), json.dumps(torch.randn(256, 512).round(decimals=1).tolist())
+    ready = [get_batch() for _ in range(STEPS)]
+    return lambda: [trainer.step(batch if fixed else get_batch()).shape for batch in ready]
+
+
 @case("optimizer")
 def unfused_adam(fixed: bool) -> Loop:
     trainer = Trainer(nn.Linear(2048, 2048), fused=fixed)
@@ -155,7 +179,7 @@ def small_batches(fixed: bool) -> Loop:
 
 @case("gc")
 def collecting(fixed: bool) -> Loop:
-    return Trainer().with_chore(gc.collect, every=0 if fixed else 10)
+    return Trainer().with_chore(lambda: gc.collect(), every=0 if fixed else 10)
 
 
 def under(setting: Callable[[], contextlib.AbstractContextManager[Any]], loop: Loop) -> Loop:
@@ -212,19 +236,23 @@ def growing_history(fixed: bool) -> Loop:
 
 
 @case("recompile")
-def new_shapes(fixed: bool) -> Loop:
+def a_changing_name(fixed: bool) -> Loop:
+    def scaled(inputs: Tensor, name: str) -> Tensor:
+        return inputs * len(name)
+
     def loop() -> None:
         torch.compiler.reset()
-        (trainer := Trainer()).model.compile(backend="aot_eager", dynamic=fixed)
-        for size in range(250, 257):
-            for _ in range(5):
-                trainer.step(trainer.batch[:size])
+        trainer, compiled = Trainer(), torch.compile(scaled, backend="aot_eager")
+        for name in "abcdefg":
+            for _ in range(3):
+                trainer.step(compiled(trainer.batch, "a" if fixed else name))
 
     return loop
 
 
 def row_of(name: str, seconds: float) -> list[str]:
     kind, build = CASES[name]
+    gc.collect()  # or a later case's workers would inherit an earlier one's
     slow, fixed = build(False), build(True)
     with contextlib.redirect_stdout(None), sw.watch(seconds=seconds) as watched:
         while True:

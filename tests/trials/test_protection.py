@@ -10,17 +10,20 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from stepwatch.cli import main
+from stepwatch.profiler.record import Record
 from stepwatch.trials import caches
+from stepwatch.trials.trial import Protected
 from tests.commands import STEPWATCH, TRAIN, contents, make, run, stepwatch
 
 if sys.platform != "linux":
     pytest.skip("files are protected on Linux alone", allow_module_level=True)
 
-from stepwatch.trials.protection import changes, kernel, syscalls
+from stepwatch.trials.protection import answers, changes, kernel, syscalls
 
 FILES = {
     "best.pt": "three days",
@@ -97,7 +100,7 @@ def test_it_reads_back_what_it_wrote_and_nothing_is_kept(tmp_path, name):
     both_ways(tmp_path, PRELUDE + WRITERS[name])
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 11, 17])
 def test_random_changes_look_as_on_a_real_disk(tmp_path, seed):
     script = Path(__file__).with_name("random_changes.py")
     plain, tried = tmp_path / "plain", tmp_path / "tried"
@@ -193,6 +196,29 @@ def test_a_project_is_no_cache(tmp_path, monkeypatch, name):
     monkeypatch.setenv(name, str(tmp_path))
     found = [*caches.named_caches(str(tmp_path)), caches.general_cache(str(tmp_path))]
     assert not [it for it in found if it and (tmp_path / "datasets/own").is_relative_to(it)]
+
+
+def test_a_file_that_it_has_not_changed_is_read_without_the_supervisor(tmp_path, monkeypatch):
+    source = (
+        "open('best.pt', 'w')\nfor _ in range(50): open('best.pt'), Path('runs/1/log').read_text()"
+    )
+    monkeypatch.chdir(project_in(tmp_path, PRELUDE + source))
+    asked, answer = [], answers.Answers.answer
+
+    def noted(self, request):
+        asked.append(request.text("path"))
+        answer(self, request)
+
+    monkeypatch.setattr(answers.Answers, "answer", noted)
+    assert main(TRIAL) == 0
+    assert (asked.count("best.pt"), asked.count("runs/1/log")) == (51, 0)
+
+
+@pytest.mark.parametrize(("waited", "said"), [(0.1, False), (3, True)])
+def test_a_protection_that_slowed_the_steps_is_owned_up_to(waited, said):
+    protection = Protected()
+    protection._sandbox = SimpleNamespace(discarded=list, waited_between=lambda *_: waited)
+    assert any("30% of" in it for it in protection.notices(Record("", seconds=10))) == said
 
 
 def test_a_process_that_it_leaves_behind_is_ended_and_nothing_stays_on_disk(tmp_path):

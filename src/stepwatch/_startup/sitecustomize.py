@@ -56,9 +56,10 @@ def start() -> None:
     script_folder = os.path.dirname(os.path.abspath(sys.argv[0]))
     import_stepwatch()
     if in_trial:
-        from stepwatch.trials import services
+        from stepwatch.trials import services, shortcut
 
         services.disconnect()
+        shortcut.install(os.environ["STEPWATCH_TRIAL"])
     if "STEPWATCH_WATCH" in os.environ:
         script_folder = start_watching(os.environ.pop("STEPWATCH_WATCH"), in_trial)
     forget_modules_hidden_by(script_folder, earlier)

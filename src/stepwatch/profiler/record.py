@@ -62,6 +62,7 @@ class Record:
     profiled_steps: int = 0  # the last ones, which a profiler slowed and which are not timed
     seconds: float = 0.0
     startup_seconds: float = 0.0
+    started_at: float = 0.0  # `perf_counter` at the first step, which processes share on Linux
     tail_seconds: float = 0.0
     samples: int = 0
     costs: list[Cost] = field(default_factory=list)

@@ -34,7 +34,7 @@ class Protection(Protocol):
         self, command: list[str], own_folder: str, **options: Any
     ) -> contextlib.AbstractContextManager[Child]: ...
     def check(self) -> None: ...
-    def notices(self) -> list[str]: ...
+    def notices(self, record: Record) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,9 @@ class Supervisor:
                 protection.check()
                 delivery = self._collect()
                 status = 0 if delivery.reached_limit and not child.signals else status
-                delivery.record.notices += [*_ending_of(status, delivery), *protection.notices()]
-                later = self._report(self._run_of(delivery.record))
+                record = delivery.record
+                record.notices += [*_ending_of(status, delivery), *protection.notices(record)]
+                later = self._report(self._run_of(record))
         for save in later:  # A pipe may keep us waiting, so by now a signal can end us again.
             save()
         return status

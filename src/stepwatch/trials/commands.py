@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stepwatch._core.masking import masked_command
@@ -34,6 +34,7 @@ class Outcome:
 
     run: Run
     ranks: list[Training]
+    notices: list[str] = field(default_factory=list)  # on its protection
 
 
 class Command:
@@ -79,7 +80,7 @@ class Command:
         if run.step_seconds is None:
             why = "Let it take more than one." if run.steps else NO_STEPS
             raise ValueError(f"{self.shown!r} has no time per step. {why}")
-        return Outcome(run, ranks)
+        return Outcome(run, ranks, protection.notices(run._records[0]))
 
 
 def _expanded(parts: re.Match[str]) -> tuple[str, dict[str, str], list[str]]:

@@ -38,7 +38,7 @@ def compare_commands(
     print(f"\n{display.text_table(_rows(sides, found))}")
     done = "1 round" if number == 1 else f"{number} rounds"
     print(f"{done} of fresh processes in random order, margin {100 * margin:g}%")
-    for notice in [*_notices(sides, found), *protection.notices()]:
+    for notice in [*_notices(sides, found), *_protection_notices(sides)]:
         print(display.wrapped(printable(f"Notice: {notice}")))
     return found
 
@@ -71,6 +71,13 @@ def _rows(sides: list[Side], found: Judgement) -> list[list[str]]:
         columns["95% interval"] = ["", display.format_interval(speedup.interval, format_ratio)]
     columns["verdict"] = ["baseline", found.verdict]
     return [[*columns], *map(list, zip(*columns.values(), strict=True))]
+
+
+def _protection_notices(sides: list[Side]) -> list[str]:
+    """Said once, if they are the same for both."""
+    first, second = (side.timed[-1].notices for side in sides)
+    own = [f"{side.name}: {it}" for side in sides for it in side.timed[-1].notices]
+    return first if first == second else own
 
 
 def _notices(sides: list[Side], found: Judgement) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from stepwatch.profiler.launching import Child, with_startup
+from stepwatch.profiler.record import Record
 from stepwatch.trials import journal
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 WAY_OUT = "To let it write as under `python`, add --allow-writes, best in a copy of its folder."
 NAMED_FILES = 3
+NOTABLE_COST = 0.05  # of the time
 
 
 class Unprotected:
@@ -30,7 +32,8 @@ class Unprotected:
     def check(self) -> None:
         """Raise a ValueError if the script has tried something that could not be protected."""
 
-    def notices(self) -> list[str]:
+    def notices(self, record: Record) -> list[str]:
+        """What the reader of this record has to know about its protection."""
         return []
 
 
@@ -58,7 +61,19 @@ class Protected(Unprotected):
                 f"The script {refusal}. {WAY_OUT}"
             )
 
-    def notices(self) -> list[str]:
+    def notices(self, record: Record) -> list[str]:
+        return [*self._on_changes(), *self._on_cost(record)]
+
+    def _on_cost(self, record: Record) -> list[str]:
+        waited = self._sandbox.waited_between(record.started_at, record.started_at + record.seconds)
+        if record.seconds < 1 or waited < NOTABLE_COST * record.seconds:
+            return []
+        return [
+            f"File calls waited for the trial's protection for {waited / record.seconds:.0%} of "
+            "the time, so work on files looks slower than it is. A whole run has no such cost."
+        ]
+
+    def _on_changes(self) -> list[str]:
         if not (paths := self._sandbox.discarded()):
             return []
         here = f"{self._sandbox.start_folder}/"

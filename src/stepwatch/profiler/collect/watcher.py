@@ -94,7 +94,7 @@ class Watcher:
         if record.steps:
             record.add_step(now - self._marked)
         else:
-            record.startup_seconds = now - self._marked
+            record.startup_seconds, record.started_at = now - self._marked, now
         record.steps, self._marked = record.steps + 1, now
         if self.probes and self._marks_steps:
             self.probes.clock.mark_step()

@@ -11,6 +11,8 @@ from stepwatch._core.call_stack import Line
 from stepwatch.profiler.record import Cost, Record, by_line
 
 LARGEST_GAIN = 20  # Beyond this, the figure would be all noise.
+# A step that nothing interrupts keeps its caches warm and its threads awake, and so gets faster too.
+UNDISTURBED = 1.3
 WORDS = tomllib.loads(resources.files(__package__).joinpath("findings.toml").read_text("utf-8"))
 
 
@@ -59,19 +61,20 @@ def gain_of(share: float) -> float:
     return 1 / max(1 - share, 0.001)
 
 
-def allowing_for_chance(found: Finding, samples: int) -> Finding:
-    """With its ceiling raised to the top of the share's 95% interval (Wilson's)."""
+def with_safe_ceiling(found: Finding, samples: int) -> Finding:
+    """From the top of the share's 95% interval (Wilson's), with room for the rest to speed up."""
     if found.max_speedup is None or found.share is None:
         return found
     share, spread = min(found.share, 1), 4 / samples
     margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return replace(found, max_speedup=gain_of((share + spread / 2 + margin) / (1 + spread)))
+    highest_share = (share + spread / 2 + margin) / (1 + spread)
+    return replace(found, max_speedup=UNDISTURBED * gain_of(highest_share))
 
 
 def listed(findings: list[Finding]) -> reports.Marked:
     lines, items = [], ""
     for number, each in enumerate(findings, 1):
-        head, code = f"{each.kind}{_ceiling(each.max_speedup)}", each.code
+        head, code = f"{each.kind}{_gain(each)}", each.code
         place = Line(each.filename, each.lineno or 0, code=code).place if each.filename else ""
         where = ", in ".join(filter(None, [place, each.function]))
         where = where and f": {where}"
@@ -84,9 +87,13 @@ def listed(findings: list[Finding]) -> reports.Marked:
     return reports.Marked("\n".join(lines), f"<ol>{items}</ol>")
 
 
-def _ceiling(gain: float | None) -> str:
-    if gain is None or gain < 1.05:
-        return "" if gain is None else ", little to gain"
+def _gain(found: Finding) -> str:
+    """By Amdahl's law, for a cost that stands apart from the rest of the step."""
+    if found.max_speedup is None:
+        return ""
+    gain = found.max_speedup if found.share is None else gain_of(found.share)
+    if gain < 1.05:
+        return ", little to gain"
     if gain > LARGEST_GAIN:
         return ", nearly all of the time"
-    return f", at most {gain:.1f}× to gain"
+    return f", about {gain:.1f}× if it were free"

@@ -7,7 +7,7 @@ from statistics import median
 from stepwatch._core.display import format_seconds
 from stepwatch.profiler.record import PHASES, Cost, Record, by_line
 from stepwatch.profiler.rules import causes, costs
-from stepwatch.profiler.rules.finding import Finding, allowing_for_chance, finding
+from stepwatch.profiler.rules.finding import Finding, with_safe_ceiling, finding
 
 FEWEST_SAMPLES = 20
 LEAK = 0.5  # It ranks as this share of the time.
@@ -22,9 +22,7 @@ def findings_of(record: Record) -> list[Finding]:
     found = [*causes.switches(record), *causes.memory_growth(record)]
     if record.samples < FEWEST_SAMPLES or not record.costs:
         return ranked(found)
-    found += [
-        allowing_for_chance(it, record.samples) for rule in FROM_SAMPLES for it in rule(record)
-    ]
+    found += [with_safe_ceiling(it, record.samples) for rule in FROM_SAMPLES for it in rule(record)]
     for slower in causes.slowdown(record):
         found = _explained_by(slower, found)
     arithmetic = record.share(record.work_of("forward", "backward", "optimizer"))

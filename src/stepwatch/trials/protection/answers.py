@@ -16,11 +16,11 @@ from stepwatch.trials.protection import kernel, syscalls
 from stepwatch.trials.protection.changes import Changes, UnprotectableError, is_folder
 from stepwatch.trials.protection.kernel import Request
 from stepwatch.trials.protection.listings import Listings
-from stepwatch.trials.protection.syscalls import AT_FDCWD, number_here
+from stepwatch.trials.protection.syscalls import AT_FDCWD, WRITING_FLAGS, number_here
 from stepwatch.trials.protection.view import Entry, View, existing, exists, failure
 
 READING = {"stat", "access", "readlink", "list_folder", "execute", "read_attributes"}
-WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+PER_PROCESS = ("/proc/", "/dev/")
 CREAT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 # The sizes of the structures that the stat calls fill, and where a plain one has its mtime.
 STATX_SIZE, STATFS_SIZE, STAT_SIZES, MTIME_AT = 256, 120, (144, 128), 88
@@ -44,10 +44,23 @@ class Answers:
         action = getattr(self, name)
         opens_to_read = name == "open" and not request.integer("flags", CREAT_FLAGS) & WRITING_FLAGS
         if name in READING or opens_to_read:
+            if name in ("open", "stat") and self._reads_unchanged(request):
+                return None
             self._view.catch_up()
             return action(request) if self._view.changes else None
         with self._view.locked():
             return action(request)  # type: ignore[no-any-return]
+
+    def _reads_unchanged(self, request: Request) -> bool:
+        """A quick answer for most reads, from one real lookup. See `shortcut`."""
+        try:
+            path = request.text("path")
+            if request.integer("folder", AT_FDCWD) != AT_FDCWD or path.startswith(PER_PROCESS):
+                return False
+            real = path if path.startswith("/") else f"/proc/{request.pid}/cwd/{path}"
+            return self._view.marks.is_unchanged(os.stat(real))
+        except OSError:
+            return False
 
     def open(self, request: Request) -> int | None:
         flags = request.integer("flags", CREAT_FLAGS)

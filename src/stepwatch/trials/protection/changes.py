@@ -36,7 +36,7 @@ class Changes:
             make(entry.path)
             return entry.path
         make(backing := self._private_path())
-        self._view.record("set", entry.path, backing)
+        self._view.change(entry, backing)
         return backing
 
     def writable(self, entry: Entry, keep_content: bool = True) -> str:
@@ -52,7 +52,7 @@ class Changes:
         else:
             Path(copy).touch()
             shutil.copymode(backing, copy)
-        self._view.record("set", entry.path, copy)
+        self._view.change(entry, copy)
         return copy
 
     def remove(self, entry: Entry, as_folder: bool) -> None:
@@ -61,7 +61,7 @@ class Changes:
         if self._view.is_unprotected(entry):
             (os.rmdir if as_folder else os.unlink)(backing)
             return
-        self._view.record("set", entry.path, None)
+        self._view.change(entry, None)
         if as_folder:
             self._view.record("forget", entry.path)
         elif self._is_private(backing):
@@ -82,10 +82,10 @@ class Changes:
             return
         if exists(new):
             self.remove(new, as_folder=is_folder(backing))
+        self._view.change(old, None)
         if is_folder(backing):
             self._view.record("move", old.path, new.path)
-        self._view.record("set", old.path, None)
-        self._view.record("set", new.path, backing)
+        self._view.change(new, backing)
 
     def make_real(self, entry: Entry) -> None:
         """Give a new folder an empty, real twin until the trial ends.
@@ -110,7 +110,7 @@ class Changes:
         if os.path.lexists(entry.path):
             raise UnprotectableError(f"replaces {entry.path} with a socket or a pipe")
         self._view.record("made", entry.path)
-        self._view.record("set", entry.path, entry.path)
+        self._view.change(entry, entry.path)
 
     def _may_really_create(self, entry: Entry) -> bool:
         """Whether it is in a cache, on the way to one, or new to ~/.cache."""
@@ -130,7 +130,7 @@ class Changes:
             return
         self._copy_out(old, unfinished := f"{new.path}.{uuid.uuid4().hex}")
         os.rename(unfinished, new.path)
-        self._view.record("set", old.path, None)
+        self._view.change(old, None)
         self._view.record("forget", old.path)
 
     def _copy_out(self, entry: Entry, destination: str) -> None:
@@ -143,7 +143,9 @@ class Changes:
             shutil.copy2(backing, destination, follow_symlinks=False)
 
     def _check_folder_of(self, entry: Entry) -> None:
-        if not os.access(existing(self._view.parent(entry)), os.W_OK):
+        if not is_folder(folder := existing(self._view.parent(entry))):
+            raise failure(errno.ENOTDIR)
+        if not os.access(folder, os.W_OK):
             raise failure(errno.EACCES)
 
     def _check_removable(self, entry: Entry, as_folder: bool) -> None:

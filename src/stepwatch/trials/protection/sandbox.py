@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import defaultdict
 from pathlib import Path
 from typing import Self
 
@@ -25,6 +26,7 @@ from stepwatch.trials.protection.changes import Changes
 from stepwatch.trials.protection.view import View
 
 LEFTOVERS_PATIENCE = 1.0  # seconds in which a script's processes may follow it out by themselves
+HANDOVER, WAITS_BIN = 10e-6, 0.1  # seconds: what a call costs beside our answer, at the least
 
 
 class Sandbox:
@@ -32,6 +34,7 @@ class Sandbox:
 
     def __init__(self, start_folder: str) -> None:
         self.start_folder = start_folder
+        self._waits: dict[int, float] = defaultdict(float)  # for our answers, by time
         self._answering = threading.Lock()
         self._general_cache = caches.general_cache(start_folder)
         self._named_caches = caches.named_caches(start_folder)
@@ -88,9 +91,16 @@ class Sandbox:
         return [
             path
             for path, backing in changes.items()
-            if "__pycache__" not in path and backing != path
+            if "__pycache__" not in path and path not in (backing, *self._view.made_for_real)
             if (not os.path.isdir(backing) if backing else os.path.lexists(path))
         ]
+
+    def waited_between(self, start: float, end: float) -> float:
+        """The seconds for which calls waited for us, between two readings of `perf_counter`."""
+        with self._answering:
+            return sum(
+                it for at, it in self._waits.items() if start <= at * WAITS_BIN < end - WAITS_BIN
+            )
 
     def enter(self) -> None:
         """Runs in the child, before its program. It fails unless a write is seen to be caught."""
@@ -117,7 +127,10 @@ class Sandbox:
         try:
             while ready.poll() == [(listener.descriptor, select.POLLIN)]:
                 with self._answering, contextlib.suppress(FileNotFoundError):  # if it was killed
+                    start = time.perf_counter()
                     answers.answer(listener.receive())
+                    taken = time.perf_counter() - start + HANDOVER
+                    self._waits[int(start / WAITS_BIN)] += taken
         except Exception:
             self._view.refusal = f"met a fault in stepwatch:\n{traceback.format_exc()}"
         finally:

@@ -1,5 +1,6 @@
 """Linux's system calls that name a file: their numbers, and the meaning of their arguments."""
 
+import os
 import platform
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from typing import NamedTuple
 PROCESSORS = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR = -100, 0x100, 0x200
 AT_SYMLINK_FOLLOW, AT_EMPTY_PATH, RENAME_NOREPLACE = 0x400, 0x1000, 1
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 class Syscall(NamedTuple):

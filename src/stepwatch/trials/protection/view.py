@@ -9,11 +9,13 @@ import contextlib
 import errno
 import fcntl
 import os
+import stat
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepwatch.trials import journal
+from stepwatch.trials.shortcut import Marks
 
 MOST_LINKS, MOST_REMEMBERED_FOLDERS = 40, 50_000
 # No user's file lives here, except in /dev/shm, where only these names are shared memory.
@@ -50,6 +52,7 @@ class View:
         self.made_for_real: list[str] = []
         self.refusal: str | None = None
         self._found_folders: dict[str, Entry] = {}
+        self.marks = Marks(folder)
         self._journal = journal.Reader(folder)
 
     def close(self) -> None:
@@ -69,6 +72,21 @@ class View:
     def record(self, *event: str | None) -> None:
         journal.append(self.folder, *event)
         self.catch_up()
+
+    def change(self, entry: Entry, backing: str | None) -> None:
+        """Give a path another backing. It then no longer means the real file of that name."""
+        with contextlib.suppress(OSError):  # There is none.
+            self.marks.mark(os.stat(entry.path.rpartition("/")[0] or "/"))
+            self.marks.mark(state := os.lstat(entry.path))
+            # A deleted folder was empty, so each file in it has a mark of its own.
+            if stat.S_ISLNK(state.st_mode) or (
+                stat.S_ISDIR(state.st_mode) and self._has_content(entry)
+            ):
+                self.marks.mark_everything()
+        self.record("set", entry.path, backing)
+
+    def _has_content(self, entry: Entry) -> bool:
+        return entry.backing == entry.path and bool(self.names_in(entry))
 
     def catch_up(self) -> None:
         for kind, *details in self._journal.new_events():
