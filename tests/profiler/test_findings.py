@@ -120,7 +120,7 @@ def test_the_cause_is_the_one_finding_with_its_price_line_and_advice(name):
     assert (run.bottleneck, found.kind, found.lineno) == (kind, kind, lineno)
     assert found.share == (gain and pytest.approx(1 - 1 / gain, abs=0.001))
     if name in CEILINGS:  # with room for a faster model, and for the error of 500 samples
-        assert 1.3 * gain < found.max_speedup < 1.6 * gain
+        assert 1.3 * gain < found.max_speedup < 2.6 * gain
         assert f"about {gain:.1f}× if it were free" in repr(run)
     else:
         assert (found.max_speedup, "×" in repr(run)) == (None, False)

@@ -11,8 +11,9 @@ from stepwatch._core.call_stack import Line
 from stepwatch.profiler.record import Cost, Record, by_line
 
 LARGEST_GAIN = 20  # Beyond this, the figure would be all noise.
-# A step that nothing interrupts keeps its caches warm and its threads awake, and so gets faster too.
-UNDISTURBED = 1.3
+# A fix can beat Amdahl's law, since a step that nothing interrupts keeps its caches warm and its
+# threads awake. So a ceiling takes the cost to be this much larger, and the rest this much faster.
+HIDDEN_COST, UNDISTURBED = 1.1, 1.3
 WORDS = tomllib.loads(resources.files(__package__).joinpath("findings.toml").read_text("utf-8"))
 
 
@@ -68,7 +69,7 @@ def with_safe_ceiling(found: Finding, samples: int) -> Finding:
     share, spread = min(found.share, 1), 4 / samples
     margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     highest_share = (share + spread / 2 + margin) / (1 + spread)
-    return replace(found, max_speedup=UNDISTURBED * gain_of(highest_share))
+    return replace(found, max_speedup=UNDISTURBED * gain_of(HIDDEN_COST * highest_share))
 
 
 def listed(findings: list[Finding]) -> reports.Marked:

@@ -7,7 +7,7 @@ from statistics import median
 from stepwatch._core.display import format_seconds
 from stepwatch.profiler.record import PHASES, Cost, Record, by_line
 from stepwatch.profiler.rules import causes, costs
-from stepwatch.profiler.rules.finding import Finding, with_safe_ceiling, finding
+from stepwatch.profiler.rules.finding import Finding, finding, with_safe_ceiling
 
 FEWEST_SAMPLES = 20
 LEAK = 0.5  # It ranks as this share of the time.
