@@ -191,3 +191,18 @@ def test_it_behaves_as_under_python(tmp_path, name):
     assert watched == plain
     assert said.startswith(errors)
     assert said.removeprefix(errors).startswith(REPORT)
+
+
+def test_a_script_with_a_group_of_its_own_still_gets_the_terminal(tmp_path):
+    pexpect = pytest.importorskip("pexpect")
+    source = "os.setpgrp()\ntry:\n    ready()\nexcept KeyboardInterrupt:\n    save(input('name?'))"
+    make(tmp_path, {"train.py": PRELUDE + source})
+    with pexpect.spawn(
+        sys.executable, [*STEPWATCH[1:], "run", "train.py"], cwd=tmp_path
+    ) as terminal:
+        terminal.expect("ready")
+        terminal.sendintr()
+        terminal.expect("name")
+        terminal.sendline("typed")
+        terminal.expect("No optimizer step")
+    assert (tmp_path / "saved").read_text() == "typed\n"

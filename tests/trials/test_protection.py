@@ -15,8 +15,8 @@ from types import SimpleNamespace
 import pytest
 
 from stepwatch.cli import main
+from stepwatch.profiler import supervisor
 from stepwatch.profiler.record import Record
-from stepwatch.trials import caches
 from stepwatch.trials.trial import Protected
 from tests.commands import STEPWATCH, TRAIN, contents, make, run, stepwatch
 
@@ -71,6 +71,14 @@ with open('best.pt', 'r+b') as file, mmap.mmap(file.fileno(), 0) as memory:
 print(open('best.pt').read())""",
     "a new working folder": """os.makedirs('out/today'); os.chdir('out/today')
 Path('log').write_text('x'); print(os.getcwd(), os.listdir(), open('../../best.pt').read())""",
+    "tools inside a new folder": """os.makedirs('out/run/a/b/c/d/e/f'); os.chdir('out/run')
+subprocess.run(['find', '.'], check=True); os.chdir('../..'); os.rename('out', 'done')
+print(os.path.exists('out/run'))""",
+    "a pipe's writer that comes first": """subprocess.run(
+    'mkdir d; mkfifo d/p; (echo hi > d/p) & sleep 0.2; cat d/p', shell=True, timeout=60)""",
+    "a socket that is bound twice": """import socket
+for _ in range(2):
+    Path('s').unlink(missing_ok=True); socket.socket(socket.AF_UNIX).bind('s')""",
     "a module that it writes": """import importlib.util
 importlib.util.find_spec('made'); import time; time.sleep(0.02)
 Path('made.py').write_text('print(7)'); import made""",
@@ -185,17 +193,58 @@ def test_caches_fill_and_what_else_is_in_the_cache_folder_is_kept(tmp_path):
     files = {"../home/.cache/mine/last.pt": "trained", "triton.py": ""}
     project, home = project_in(tmp_path, PRELUDE + CACHING, files), tmp_path / "home"
     variables = {"HOME": str(home), "XDG_CACHE_HOME": "", "HF_HOME": ""}
-    assert stepwatch(project, *TRIAL, variables=variables).returncode == 0
+    report = stepwatch(project, *TRIAL, variables=variables).stderr
+    assert "What it added to your caches stays: ~/.cache/clip" in report
     for folder in (home / ".cache/huggingface/hub", home / ".cache/clip", tmp_path / "late"):
         assert {path.name: path.read_text() for path in folder.iterdir()} == {"model": "weights"}
     assert (home / ".cache/mine/last.pt").read_text() == "trained"
 
 
-@pytest.mark.parametrize("name", ["HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME"])
-def test_a_project_is_no_cache(tmp_path, monkeypatch, name):
-    monkeypatch.setenv(name, str(tmp_path))
-    found = [*caches.named_caches(str(tmp_path)), caches.general_cache(str(tmp_path))]
-    assert not [it for it in found if it and (tmp_path / "datasets/own").is_relative_to(it)]
+@pytest.mark.parametrize("name", ["HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"])
+@pytest.mark.parametrize("place", [".", "datasets"])
+def test_a_cache_variable_never_unprotects_a_file_that_is_there(tmp_path, name, place):
+    source = """open('datasets/best.pt', 'w'); os.remove('datasets/old.pt'); open('new', 'w')
+open('datasets/draft', 'w'); os.replace('datasets/draft', 'datasets/last.pt')"""
+    files = {f"datasets/{it}.pt": it for it in ("best", "old", "last")}
+    project = project_in(tmp_path, PRELUDE + source, files)
+    before, done = contents(tmp_path), stepwatch(project, *TRIAL, variables={name: place})
+    assert (done.returncode, contents(tmp_path)) == (0, before)
+
+
+def test_a_signal_does_not_fail_a_file_call(tmp_path):
+    source = """import signal
+open('best.pt', 'w'); signal.signal(signal.SIGALRM, lambda *_: None)
+signal.signal(signal.SIGCHLD, lambda *_: None); signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+sending = 'for n in $(seq 200); do kill -CHLD $PPID; sleep 0.001; done'
+children = subprocess.Popen(sending, shell=True)
+missing = 0
+while children.poll() is None:
+    missing += not (os.path.exists('best.pt') and os.listdir())
+signal.setitimer(signal.ITIMER_REAL, 0); print(missing)"""
+    both_ways(tmp_path, PRELUDE + source)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_steps_in_another_process_stop_the_trial_before_hours_are_lost(tmp_path, method):
+    source = f"""import multiprocessing
+def train():
+    import torch
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    for _ in range(100):
+        optimizer.step()
+    print("finished")
+if __name__ == "__main__":
+    multiprocessing.get_context({method!r}).Process(target=train).start()"""
+    done = stepwatch(project_in(tmp_path, source), *TRIAL)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "Launch its ranks with torchrun" in done.stderr.splitlines()[-1]
+
+
+def test_a_trial_with_no_step_says_so_while_it_runs(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(project_in(tmp_path, "import time; time.sleep(0.3)"))
+    monkeypatch.setattr(supervisor, "FIRST_STEP_PATIENCE", 0)
+    assert main(TRIAL) == 0
+    assert capfd.readouterr().err.count("no optimizer step yet") == 1
 
 
 def test_a_file_that_it_has_not_changed_is_read_without_the_supervisor(tmp_path, monkeypatch):
@@ -217,7 +266,9 @@ def test_a_file_that_it_has_not_changed_is_read_without_the_supervisor(tmp_path,
 @pytest.mark.parametrize(("waited", "said"), [(0.1, False), (3, True)])
 def test_a_protection_that_slowed_the_steps_is_owned_up_to(waited, said):
     protection = Protected()
-    protection._sandbox = SimpleNamespace(discarded=list, waited_between=lambda *_: waited)
+    protection._sandbox = SimpleNamespace(
+        discarded=list, cached=list, waited_between=lambda *_: waited
+    )
     assert any("30% of" in it for it in protection.notices(Record("", seconds=10))) == said
 
 
@@ -329,7 +380,10 @@ def test_the_ranks_of_a_slurm_step_read_each_others_files(tmp_path):
     source = """import time
 Path(f'rank{os.environ["SLURM_PROCID"]}').touch()
 while len(list(Path().glob('rank*'))) < 2:
-    time.sleep(0.05)"""
+    time.sleep(0.05)
+for _ in range(300):  # A reader never finds the file missing.
+    Path(f'draft{os.getpid()}').write_text('new')
+    os.replace(f'draft{os.getpid()}', 'best.pt'), open('best.pt'), open('best.pt')"""
     project = project_in(tmp_path, PRELUDE + source)
     job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
     with tempfile.TemporaryDirectory() as scratch:

@@ -41,6 +41,26 @@ def start_watching(mailbox_folder: str, in_trial: bool) -> str:
     return order.script_folder
 
 
+def join_trial() -> None:
+    from stepwatch.profiler.mailbox import Mailbox
+    from stepwatch.trials import interruptions, services, shortcut
+
+    services.disconnect()
+    shortcut.install(os.environ["STEPWATCH_TRIAL"])
+    interruptions.restart_calls()
+
+    def as_unwatched_process() -> None:
+        mailbox_folder = os.environ.get("STEPWATCH_WATCHED")
+        if mailbox_folder:
+            services.refuse_unwatched_steps(Mailbox(mailbox_folder).steps_so_far)
+
+    if "STEPWATCH_WATCH" in os.environ:
+        os.environ["STEPWATCH_WATCHED"] = os.environ["STEPWATCH_WATCH"]
+        os.register_at_fork(after_in_child=as_unwatched_process)
+    else:
+        as_unwatched_process()
+
+
 def forget_modules_hidden_by(folder: str, earlier: "set[str]") -> None:
     """The script's own statistics.py has to win over the standard one that we have imported."""
     for name in set(sys.modules) - earlier:
@@ -56,10 +76,7 @@ def start() -> None:
     script_folder = os.path.dirname(os.path.abspath(sys.argv[0]))
     import_stepwatch()
     if in_trial:
-        from stepwatch.trials import services, shortcut
-
-        services.disconnect()
-        shortcut.install(os.environ["STEPWATCH_TRIAL"])
+        join_trial()
     if "STEPWATCH_WATCH" in os.environ:
         script_folder = start_watching(os.environ.pop("STEPWATCH_WATCH"), in_trial)
     forget_modules_hidden_by(script_folder, earlier)

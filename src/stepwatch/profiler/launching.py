@@ -82,10 +82,29 @@ class Child:
             time.sleep(0.05)
             while self._pending:
                 number, moment = self._pending.popleft()
-                if not self._reached_the_child(number, moment):
+                if self._has_left_our_group() or not self._reached_the_child(number, moment):
                     self.process.send_signal(number)
+            if self._has_left_our_group():
+                self._lend_terminal_if_needed()
             meanwhile()
         return status
+
+    def _has_left_our_group(self) -> bool:
+        """As by `os.setpgrp()`, which changes nothing for a script that a shell has started."""
+        with contextlib.suppress(ProcessLookupError, AttributeError):  # Windows has no groups.
+            return os.getpgid(self.process.pid) != os.getpgrp()
+        return False
+
+    def _lend_terminal_if_needed(self) -> None:
+        """The kernel stops a process that reads a terminal which another group has."""
+        import psutil
+
+        with contextlib.suppress(OSError, psutil.Error):  # There is no terminal, or no child.
+            is_stopped = psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+            if is_stopped and os.tcgetpgrp(0) == os.getpgrp():
+                os.tcsetpgrp(0, os.getpgid(self.process.pid))
+                self._undo.callback(_take_terminal_back)
+                self.process.send_signal(signal.SIGCONT)
 
     def _hear(self, number: int, _: object) -> None:
         self.signals.append(number)
@@ -114,6 +133,13 @@ class Child:
         with contextlib.suppress(BrokenPipeError):
             self._bystander.stdin.write(f"{number} {moment}\n".encode())
         return self._bystander.stdout.readline() == b"1\n"
+
+
+def _take_terminal_back() -> None:
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+    with contextlib.suppress(OSError):
+        os.tcsetpgrp(0, os.getpgrp())
+    signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 def end_by_signal(number: int) -> NoReturn:

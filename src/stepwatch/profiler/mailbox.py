@@ -62,6 +62,9 @@ class Mailbox:
         unfinished.write_bytes(pickle.dumps(delivery))
         os.replace(unfinished, self._record)
 
+    def steps_so_far(self) -> int:
+        return int(PROGRESS.unpack(self._progress.read_bytes())[0])
+
     def delivered_at(self) -> int:
         return self._record.stat().st_mtime_ns
 

@@ -1,6 +1,7 @@
 """`stepwatch run`: the process that starts the script, and reports however that ends."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -24,6 +25,11 @@ from stepwatch.profiler.record import Record
 from stepwatch.profiler.result import Run, read_runs, run_of
 
 PATIENCE = 15  # seconds that the first rank waits for the others' results
+FIRST_STEP_PATIENCE = 120  # seconds
+NO_STEP_YET = (
+    "stepwatch: There has been no optimizer step yet, and the limit counts from the first. If the "
+    "script takes none, press Ctrl-C: it would run to its end, and a trial's files are not kept."
+)
 UNFINISHED = "The run had not ended when this was saved."
 
 
@@ -90,6 +96,8 @@ class Supervisor:
         outputs.of_rank(self._rank, self._ranks).check(script.inputs())
         self._script, self._order, self._outputs = script, order, outputs
         self._saved_at = 0
+        has_limit = order.steps or order.seconds
+        self._warn_at = time.monotonic() + FIRST_STEP_PATIENCE if has_limit else math.inf
 
     def run(self, protection: Protection) -> int:
         """Returns the script's exit status, or minus the number of the signal that ended it."""
@@ -102,6 +110,7 @@ class Supervisor:
             def meanwhile() -> None:
                 protection.check()
                 self._save_so_far()
+                self._warn_if_no_step()
 
             with protection.start(self._script.command(), folder, env=variables) as child:
                 status = child.wait(meanwhile)
@@ -128,6 +137,12 @@ class Supervisor:
 
     def _outputs_of(self, run: Run) -> Outputs:
         return self._outputs.of_rank(run._records[0].rank, run._records[0].ranks)
+
+    def _warn_if_no_step(self) -> None:
+        if time.monotonic() > self._warn_at:
+            self._warn_at = math.inf
+            if not self._collect().record.steps:
+                tell(NO_STEP_YET)
 
     def _save_so_far(self) -> None:
         """A kill may reach the supervisor too, so the files follow the run."""

@@ -6,6 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
+HUGGING_FACE = ("hub", "datasets", "xet", "modules", "assets")
 VARIABLES = (
     "HF_HUB_CACHE",
     "HUGGINGFACE_HUB_CACHE",
@@ -19,34 +20,35 @@ VARIABLES = (
 )
 
 
-def general_cache(start_folder: str) -> str | None:
-    """~/.cache. Any program may keep things there, checkpoints too, so it may only gain files."""
-    return None if _holds_work(_cache_home(), start_folder) else _cache_home()
-
-
-def named_caches(start_folder: str) -> list[str]:
-    """The folders that belong to one library's cache, by the environment as it is now."""
-
-    def real(folder: str) -> str:
-        return os.path.realpath(Path(start_folder, os.path.expanduser(folder)))
-
-    hugging_face = real(os.environ.get("HF_HOME") or f"{_cache_home()}/huggingface")
-    torch = os.environ.get("TORCH_HOME") or f"{_cache_home()}/torch"
-    folders = [f"{hugging_face}/hub", f"{hugging_face}/xet", f"{torch}/hub"]
-    if not _holds_work(hugging_face, start_folder):  # A project has folders of these names too.
-        folders += [f"{hugging_face}/{name}" for name in ("datasets", "modules", "assets")]
-    folders += [f"{_cache_home()}/torch/kernels", f"{_cache_home()}/torch_extensions"]
-    folders += ["~/.triton", "~/.nv", *filter(None, map(os.environ.get, VARIABLES))]
+def own_caches(start_folder: str) -> list[str]:
+    """The libraries' default folders. All in them is theirs, so they may change as they like."""
+    home = _cache_home()
+    folders = [f"{home}/huggingface/{name}" for name in HUGGING_FACE]
+    folders += [f"{home}/torch/hub", f"{home}/torch/kernels", f"{home}/torch_extensions"]
+    folders += ["~/.triton", "~/.nv"]
     with contextlib.suppress(KeyError, OSError):  # The user has no name in this container.
         folders.append(f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}")
-    return [folder for folder in map(real, folders) if not _holds_work(folder, start_folder)]
+    return _caches_among(folders, start_folder)
+
+
+def shared_caches(start_folder: str) -> list[str]:
+    """~/.cache, and the folders that variables name now. They may hold the user's work too."""
+    folders = [_cache_home(), *filter(None, map(os.environ.get, VARIABLES))]
+    if hugging_face := os.environ.get("HF_HOME"):
+        folders += [f"{hugging_face}/{name}" for name in HUGGING_FACE]
+    if torch := os.environ.get("TORCH_HOME"):
+        folders.append(f"{torch}/hub")
+    return _caches_among(folders, start_folder)
+
+
+def _caches_among(folders: list[str], start_folder: str) -> list[str]:
+    """As real paths. One that holds the project, the home or the temporary folder is no cache."""
+    paths = [os.path.realpath(Path(start_folder, os.path.expanduser(each))) for each in folders]
+    work = [
+        Path(it).resolve() for it in (start_folder, os.path.expanduser("~"), tempfile.gettempdir())
+    ]
+    return [path for path in paths if not any(place.is_relative_to(path) for place in work)]
 
 
 def _cache_home() -> str:
     return os.path.realpath(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
-
-
-def _holds_work(folder: str, start_folder: str) -> bool:
-    """Whether the project, the home or the temporary folder is inside it. Then it is no cache."""
-    places = start_folder, os.path.expanduser("~"), tempfile.gettempdir()
-    return any(Path(place).resolve().is_relative_to(folder) for place in places)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from stepwatch._core.masking import masked_command
 from stepwatch.profiler.result import NO_STEPS, Run, read_runs
+from stepwatch.profiler.supervisor import Protection
 from stepwatch.trials import training
 from stepwatch.trials.observed import Training
-from stepwatch.trials.trial import Unprotected
 
 FORM = '"[cd FOLDER &&] [NAME=VALUE] [python] SCRIPT [ARGUMENTS]"'
 WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\<>|;&()`])+"""
@@ -56,7 +56,7 @@ class Command:
         if self.script[:2] == ["-m", "torch.distributed.run"]:
             raise ValueError("Write `torchrun` in place of `python -m torch.distributed.run`.")
 
-    def run(self, limit: list[str], protection: Unprotected, count_work: bool = False) -> Outcome:
+    def run(self, limit: list[str], protection: Protection, count_work: bool = False) -> Outcome:
         """Counting the work slows the steps, so such a run is not for timing."""
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as errors:
             # Protection is our business, so that it covers the launcher and all its ranks.

@@ -6,8 +6,8 @@ from statistics import median
 
 from stepwatch._core import display
 from stepwatch._core.display import format_ratio, format_seconds, printable, significant
+from stepwatch.profiler.supervisor import Protection
 from stepwatch.trials.commands import Command
-from stepwatch.trials.trial import Unprotected
 from stepwatch.trials.verdict import Judgement, Side, evident_fault, judge
 
 UNCOUNTED = (
@@ -17,7 +17,7 @@ UNCOUNTED = (
 
 
 def compare_commands(
-    texts: list[str], limit: list[str], protection: Unprotected, rounds: int, margin: float
+    texts: list[str], limit: list[str], protection: Protection, rounds: int, margin: float
 ) -> Judgement:
     """Prints the table, and returns the judgement on the second."""
     commands = [*map(Command, texts)]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwatch.profiler.launching import Child, with_startup
 from stepwatch.profiler.record import Record
+from stepwatch.profiler.supervisor import Protection
 from stepwatch.trials import journal
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Unprotected:
         return []
 
 
-class Protected(Unprotected):
+class Protected:
     """Each start gets a fresh private view of the user's files."""
 
     _sandbox: "Sandbox"
@@ -74,17 +75,28 @@ class Protected(Unprotected):
         ]
 
     def _on_changes(self) -> list[str]:
-        if not (paths := self._sandbox.discarded()):
-            return []
-        here = f"{self._sandbox.start_folder}/"
-        paths.sort(key=lambda path: not path.startswith(here))
-        named = ", ".join(path.removeprefix(here) for path in paths[:NAMED_FILES])
-        if len(paths) > NAMED_FILES:
-            named += f" and {len(paths) - NAMED_FILES:,} more"
-        return [f"This was a trial, so its changes were not kept: {named}."]
+        notices = []
+        if discarded := self._sandbox.discarded():
+            notices.append(
+                f"This was a trial, so its changes were not kept: {self._some(discarded)}."
+            )
+        if cached := self._sandbox.cached():
+            notices.append(f"What it added to your caches stays: {self._some(cached)}.")
+        return notices
+
+    def _some(self, paths: list[str]) -> str:
+        here, home = f"{self._sandbox.start_folder}/", os.path.expanduser("~/")
+        nearest = sorted(paths, key=lambda path: not path.startswith(here))[:NAMED_FILES]
+        names = [path.removeprefix(here) for path in nearest]
+        named = ", ".join(
+            f"~/{it.removeprefix(home)}" if it.startswith(home) else it for it in names
+        )
+        return (
+            f"{named} and {len(paths) - NAMED_FILES:,} more" if len(paths) > NAMED_FILES else named
+        )
 
 
-def protection_for(is_trial: bool, allow_writes: bool) -> Unprotected:
+def protection_for(is_trial: bool, allow_writes: bool) -> Protection:
     is_inside_trial = os.path.exists(f"{os.environ.get(journal.VARIABLE, os.devnull)}/journal")
     return Protected() if is_trial and not (allow_writes or is_inside_trial) else Unprotected()
 

@@ -46,9 +46,9 @@ class Answers:
         if name in READING or opens_to_read:
             if name in ("open", "stat") and self._reads_unchanged(request):
                 return None
-            self._view.catch_up()
-            return action(request) if self._view.changes else None
-        with self._view.locked():
+            with self._view.locked(to_write=False):
+                return action(request) if self._view.changes else None
+        with self._view.locked(to_write=True):
             return action(request)  # type: ignore[no-any-return]
 
     def _reads_unchanged(self, request: Request) -> bool:
@@ -81,8 +81,8 @@ class Answers:
             if not os.access(backing, os.W_OK):
                 raise failure(errno.EACCES)
             backing = self._changes.writable(entry, keep_content=not flags & os.O_TRUNC)
-        elif not entry.is_redirected:  # a pipe or a device, which holds no data
-            return None
+        elif not entry.is_redirected or (backing == entry.path and Path(backing).is_fifo()):
+            return None  # A pipe or a device holds no data.
         # A pipe must not keep us waiting, and the kernel cannot hand over a descriptor of O_PATH.
         descriptor = os.open(backing, flags & ~(os.O_PATH | os.O_CREAT) | os.O_NONBLOCK)
         os.set_blocking(descriptor, not flags & os.O_NONBLOCK)
@@ -126,7 +126,9 @@ class Answers:
             self._changes.make_real(entry)
             as_given = os.path.join(f"/proc/{request.pid}/cwd", request.text("path"))
             if self._view.path_of(os.path.realpath(as_given)) != entry.path:
-                raise UnprotectableError(f"enters {entry.path} through a link that it has made")
+                raise UnprotectableError(
+                    f"enters {entry.path} by a link or a name that it has changed"
+                )
 
     def execute(self, request: Request) -> None:
         entry = self._find(request)

@@ -23,16 +23,15 @@ def is_folder(backing: str) -> bool:
 
 
 class Changes:
-    def __init__(self, view: View, general_cache: str | None) -> None:
+    def __init__(self, view: View) -> None:
         self._view = view
-        self._general_cache = general_cache
 
     def create(self, entry: Entry, make: Callable[[str], object]) -> str:
         """Add something new, which `make` builds at the real path that it gets. Returns that."""
         if exists(entry):
             raise failure(errno.EEXIST)
         self._check_folder_of(entry)
-        if self._may_really_create(entry):
+        if self._claim_real_place(entry):
             make(entry.path)
             return entry.path
         make(backing := self._private_path())
@@ -64,7 +63,7 @@ class Changes:
         self._view.change(entry, None)
         if as_folder:
             self._view.record("forget", entry.path)
-        elif self._is_private(backing):
+        elif self._is_private(backing) or backing in self._view.made_for_real:
             os.unlink(backing)
 
     def rename(self, old: Entry, new: Entry) -> None:
@@ -77,11 +76,13 @@ class Changes:
         self._check_folder_of(new)
         if exists(new):
             self._check_removable(new, as_folder=is_folder(backing))
-        if self._may_really_create(new):
+        if self._claim_real_place(new):
             self._rename_into_cache(old, new)
             return
         if exists(new):
             self.remove(new, as_folder=is_folder(backing))
+        if any(is_within(backing, added) for added in self._view.cached):  # It leaves the cache.
+            backing = shutil.move(backing, self._private_path())
         self._view.change(old, None)
         if is_folder(backing):
             self._view.record("move", old.path, new.path)
@@ -96,6 +97,7 @@ class Changes:
             if not os.path.lexists(folder):
                 self._view.record("made", str(folder))
                 folder.mkdir(0o700)
+                self._view.marks.mark(folder.stat())
             elif folder.is_symlink() or not folder.is_dir():
                 raise UnprotectableError(f"replaces {folder} with a folder, and works inside that")
 
@@ -112,17 +114,19 @@ class Changes:
         self._view.record("made", entry.path)
         self._view.change(entry, entry.path)
 
-    def _may_really_create(self, entry: Entry) -> bool:
-        """Whether it is in a cache, on the way to one, or new to ~/.cache."""
-        if self._view.is_unprotected(entry):
+    def _claim_real_place(self, entry: Entry) -> bool:
+        """Whether it may be made for real, in a cache or on the way to one. If so, note it."""
+        view = self._view
+        if view.is_unprotected(entry):
             return True
         if entry.backing != entry.path or exists(entry):
             return False
-        if self._general_cache and is_within(entry.path, self._general_cache):
-            self._view.record("unprotect", entry.path)
+        if any(is_within(cache, entry.path) for cache in view.shared_caches | view.unprotected):
             return True
-        caches = filter(None, (self._general_cache, *self._view.unprotected))
-        return any(is_within(cache, entry.path) for cache in caches)
+        if any(is_within(entry.path, cache) for cache in view.shared_caches):
+            view.record("cached", entry.path)
+            return True
+        return False
 
     def _rename_into_cache(self, old: Entry, new: Entry) -> None:
         if self._view.is_unprotected(old):

@@ -25,8 +25,11 @@ from stepwatch.trials.protection.answers import Answers
 from stepwatch.trials.protection.changes import Changes
 from stepwatch.trials.protection.view import View
 
-LEFTOVERS_PATIENCE = 1.0  # seconds in which a script's processes may follow it out by themselves
-HANDOVER, WAITS_BIN = 10e-6, 0.1  # seconds: what a call costs beside our answer, at the least
+# Seconds in which a script's processes may end by themselves. PyTorch's manager of shared memory
+# cleans up only after two.
+LEFTOVERS_PATIENCE = 4.0
+SWITCHING = 10e-6  # the least seconds that a call takes to get to us and back
+WAITS_BIN = 0.1  # The calls' waits are added up for each so many seconds.
 
 
 class Sandbox:
@@ -36,8 +39,6 @@ class Sandbox:
         self.start_folder = start_folder
         self._waits: dict[int, float] = defaultdict(float)  # for our answers, by time
         self._answering = threading.Lock()
-        self._general_cache = caches.general_cache(start_folder)
-        self._named_caches = caches.named_caches(start_folder)
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as undo:
@@ -48,8 +49,10 @@ class Sandbox:
             fcntl.flock(self._membership, fcntl.LOCK_SH)
             self._view = View(self.folder)
             undo.callback(self._leave_folder)
-            for cache in self._named_caches:
+            for cache in caches.own_caches(self.start_folder):
                 self.unprotect(cache)
+            for cache in caches.shared_caches(self.start_folder):
+                journal.append(self.folder, "cache", cache)
             if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
                 self.unprotect(error_file)  # torchrun reads it from outside.
             self._ours, self._theirs = map(undo.enter_context, socket.socketpair())
@@ -95,6 +98,10 @@ class Sandbox:
             if (not os.path.isdir(backing) if backing else os.path.lexists(path))
         ]
 
+    def cached(self) -> list[str]:
+        """What the trial has really added to folders that may also hold the user's work."""
+        return [path for path in dict.fromkeys(self._view.cached) if os.path.lexists(path)]
+
     def waited_between(self, start: float, end: float) -> float:
         """The seconds for which calls waited for us, between two readings of `perf_counter`."""
         with self._answering:
@@ -103,7 +110,7 @@ class Sandbox:
             )
 
     def enter(self) -> None:
-        """Runs in the child, before its program. It fails unless a write is seen to be caught."""
+        """Runs in the child, before its program. It checks that a test write is intercepted."""
         listener = kernel.install_filter()
         socket.send_fds(self._theirs, [b"."], [listener])
         os.close(listener)
@@ -120,7 +127,7 @@ class Sandbox:
         if not descriptors:
             return
         os.set_inheritable(descriptors[0], False)
-        answers = Answers(self._view, Changes(self._view, self._general_cache))
+        answers = Answers(self._view, Changes(self._view))
         listener, ready = kernel.Listener(descriptors[0]), select.poll()
         ready.register(listener.descriptor, select.POLLIN)
         ready.register(self._ours, select.POLLIN)
@@ -129,7 +136,7 @@ class Sandbox:
                 with self._answering, contextlib.suppress(FileNotFoundError):  # if it was killed
                     start = time.perf_counter()
                     answers.answer(listener.receive())
-                    taken = time.perf_counter() - start + HANDOVER
+                    taken = time.perf_counter() - start + SWITCHING
                     self._waits[int(start / WAITS_BIN)] += taken
         except Exception:
             self._view.refusal = f"met a fault in stepwatch:\n{traceback.format_exc()}"

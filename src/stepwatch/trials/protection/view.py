@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
     path: str  # absolute, with no links in it, and "" for the root
     backing: str | None
-    is_redirected: bool  # whether the kernel, left to itself, would get somewhere else
+    is_redirected: bool  # whether a change lies on the way, so that the kernel may not find it
 
 
 ROOT = Entry("", "", is_redirected=False)
@@ -49,6 +49,8 @@ class View:
         self.changed_at: dict[str, int] = {}  # by folder, in nanoseconds
         self.paths: dict[str, str] = {}  # from a folder's backing to its path
         self.unprotected = {folder}  # caches and the like, with all that is in them
+        self.shared_caches: set[str] = set()  # which may only gain files
+        self.cached: list[str] = []  # what those have gained
         self.made_for_real: list[str] = []
         self.refusal: str | None = None
         self._found_folders: dict[str, Entry] = {}
@@ -59,12 +61,13 @@ class View:
         self._journal.close()
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep the other ranks' supervisors out, for the length of one change."""
-        fcntl.flock(self._journal.descriptor, fcntl.LOCK_EX)
+    def locked(self, to_write: bool) -> Iterator[None]:
+        """A change takes several events, and another rank's supervisor must see all or none."""
+        fcntl.flock(self._journal.descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
         try:
             self.catch_up()
-            self._found_folders.clear()  # A write must never follow a link that has since moved.
+            if to_write:  # It must never follow a link that has since moved.
+                self._found_folders.clear()
             yield
         finally:
             fcntl.flock(self._journal.descriptor, fcntl.LOCK_UN)
@@ -99,6 +102,11 @@ class View:
                 self._move(*details)
             elif kind == "unprotect":
                 self.unprotected.add(details[0])
+            elif kind == "cache":
+                self.shared_caches.add(details[0])
+            elif kind == "cached":
+                self.unprotected.add(details[0])
+                self.cached.append(details[0])
             elif kind == "made":
                 self.made_for_real.append(details[0])
             elif kind == "refuse":
