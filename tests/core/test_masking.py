@@ -1,7 +1,7 @@
 import pytest
 
 from stepwatch._core.call_stack import Line
-from stepwatch._core.masking import masked_code, masked_command
+from stepwatch._core.masking import masked_code, masked_command, masked_traceback
 
 KEY = "madeup0123456789madeup"
 
@@ -16,6 +16,8 @@ KEY = "madeup0123456789madeup"
         (f'cut = "{KEY}\nwork()', 'cut = "…"\nwork()'),
         ('login(password="hunter")', 'login(password="…")'),
         ('os.environ["HF_TOKEN"] = "short"', 'os.environ["HF_TOKEN"] = "…"'),
+        ('token: str = "short"', 'token: str = "…"'),
+        ('get(url, auth=("bob", "hunter"))', 'get(url, auth=("…", "…"))'),
         ('connect("Winter2026")', 'connect("…")'),
         ("batch['attention_mask'].to('cuda:0'), '#', \"bfloat16\"", None),
         ('tokenizer(texts, padding="max_length")', None),
@@ -29,6 +31,7 @@ def test_code(code, shown):
     ("command", "shown"),
     [
         (f"KEY={KEY} train.py --a {KEY} --b={KEY} {KEY}", "KEY=… train.py --a … --b=… …"),
+        (f"train.py --a {KEY}== --wandb-key abc", "train.py --a … --wandb-key …"),
         ("train.py --token abc --api-key=abc", "train.py --token … --api-key=…"),
         ("train.py --gradient_accumulation_steps 4 --max-tokens=9 'a b'", None),
         ("cd ../the-main-checkout-2 && python3.11 a/long/path/to/train_v2.py", None),
@@ -36,6 +39,11 @@ def test_code(code, shown):
 )
 def test_commands(command, shown):
     assert masked_command(command) == (shown or command)
+
+
+def test_a_traceback_keeps_its_paths():
+    place = '  File "/a/long/path/to/train.py", line 3\n'
+    assert masked_traceback(f'{place}    post("{KEY}")\n') == f'{place}    post("…")\n'
 
 
 def test_every_quoted_line_is_masked_even_inside_a_longer_string(tmp_path):

@@ -53,7 +53,7 @@ def test_a_slow_loader_is_found_with_its_ceiling(clock, batches):
     assert (found.bottleneck, first.kind, first.chapter) == ("data", "data", "Data loading")
     assert first.max_speedup == pytest.approx(4)
     assert f"{found.steps} real training steps" in repr(found)
-    assert "at most 4.0× to gain" in found._repr_html_()
+    assert "about 4.0× if it were free" in found._repr_html_()
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ class Text(nn.Embedding):
 
 
 first, second, text = nn.Linear(4, 4), nn.Linear(4, 2), Text(9, 2)
+places, unused = nn.Embedding(5, 2), nn.LazyLinear(2)
 weight = torch.ones(4, requires_grad=True)
-optimizer = torch.optim.SGD([*nn.ModuleList([first, second, text]).parameters(), weight])
+optimizer = torch.optim.SGD([*nn.ModuleList([first, second, text, unused]).parameters(), weight])
 ids = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 0, 0, 0], [8, 1, 2, 0, 0]])
 
 
@@ -36,7 +37,8 @@ def row_by_row():
 
 
 def compiled():
-    torch.compile(first)(torch.ones(9, 4)).sum().backward()
+    assert torch.compile(first)._orig_mod is first
+    torch.compile(lambda: first(torch.ones(9, 4)).sum().backward())()
 
 
 def checkpointed():
@@ -59,6 +61,16 @@ def scaled():
     torch.amp.GradScaler("cpu").scale(0 * weight.sum() + 7).backward()
 
 
+def time_first_after_positions():
+    (places(torch.arange(5)).sum() + text(ids.T)["loss"]).backward()
+
+
+def traced_and_branching():
+    torch.jit.trace(second, torch.ones(3, 4))
+    inputs = torch.cond(torch.tensor(True), torch.sin, torch.cos, [torch.ones(11, 4)])
+    first(inputs).sum().backward()
+
+
 optimizer.step()
 for style in (
     two_modules_and_a_loss,
@@ -70,6 +82,8 @@ for style in (
     masked,
     padded_with_no_mask,
     no_module,
+    time_first_after_positions,
+    traced_and_branching,
     scaled,
 ):
     style()

@@ -30,7 +30,7 @@ def rows(count):
 def side(seconds=1.0, work=None, steps=40, ranks=1, **training):
     """An endless supply of runs."""
     usual = {"reached_limit": True, "losses": FALLING, "weights_are_finite": True}
-    usual |= {"work": [work or rows(16)] * steps, "trained_weights": 9, "weights_moved": True}
+    usual |= {"work": [work or rows(16)] * steps, "trained_weights": 9}
     times = seconds if isinstance(seconds, list) else [seconds]
     for number in range(100):
         step_seconds = times[number % len(times)]
@@ -84,6 +84,14 @@ SIZES = {
         "faster",
     ),
     "cached features": (side(), side(0.5, Work(16, 0, 64, 32)), "", "2.00×", "faster"),
+    "a needless pass through a generator": (
+        *(side(1, Work(64, 0, 640, 192, 2)), side(2, Work(128, 0, 1280, 192, 2))),
+        *("", "0.500×", "slower"),
+    ),
+    "one graph, and fewer of its links": (
+        *(side(1, Work(99, 0, 999, 1024, 1, 1024)), side(0.5, Work(99, 0, 999, 128, 1, 128))),
+        *("samples/s", "0.250×", "slower"),
+    ),
     "no module, and a loader": (
         *(side(1, Work(loaded_samples=8)), side(2, Work(loaded_samples=64))),
         *("samples/s", "4.00×", "faster"),
@@ -106,6 +114,7 @@ def test_it_judges_the_work_that_is_done_in_a_second(compare, name):
     ("first", "second"),
     [
         (Work(graph_values=99), Work(graph_values=999)),
+        (Work(99, 0, 999, 1024, 1), Work(99, 0, 999, 128, 1)),
         (Work(35, 0, 35 * 8, 35 * 2), Work(35, 0, 35 * 64, 35 * 16)),  # Time comes first.
     ],
 )
@@ -119,7 +128,9 @@ BROKEN = {
     "a loss of NaN": ({"losses": [*FALLING, math.nan]}, "reach NaN"),
     "weights of NaN": ({"weights_are_finite": False}, "reach NaN"),
     "no backward pass": ({"losses": [], "trained_weights": 0, "work": Work()}, "does not train"),
-    "a rate of zero": ({"weights_moved": False}, "does not train"),
+    "a rate of zero": ({"trained_weights": 0}, "does not train"),
+    "a generator that is cut off": ({"idle_optimizers": 1}, "changes no weight"),
+    "a spike, and then chance": ({"losses": [2, 4e4, 90, *[2] * 37]}, "does not train as"),
     "an early end": ({"steps": 8, "reached_limit": False}, "ended by itself after 8 steps"),
     "a flat loss": ({"losses": noisy([2] * 40, 1)}, "does not train as"),
     "a loss that explodes": ({"losses": [1.3**step for step in range(40)]}, "its loss grows"),
@@ -137,6 +148,8 @@ def test_a_side_that_does_not_train_gets_no_verdict(compare, name, broken):
 
 
 SOUND = {
+    "a loss that crosses zero": {"losses": [(-1) ** step for step in range(40)]},
+    "a slow fall on an eighth of the data": {"losses": [2] * 40, "work": rows(2)},
     "a loss that accumulation scales": {"losses": [loss / 16 for loss in FALLING]},
     "one step that a scaler skipped": {"losses": [math.inf, *FALLING]},
     "an end after more work": {"steps": 20, "reached_limit": False, "work": rows(512)},
@@ -145,7 +158,7 @@ SOUND = {
 
 @pytest.mark.parametrize("name", SOUND)
 def test_no_false_alarm(compare, name):
-    assert "faster 6 rounds" in compare(side(), side(0.5, **SOUND[name])).text
+    assert "faster 6 rounds" in compare(side(), side(0.05, **SOUND[name])).text
 
 
 @pytest.mark.parametrize("rate", [1, 0.995, 0.97])

@@ -6,9 +6,7 @@ import shlex
 MASK = "…"
 LONGEST_PLAIN = 16  # characters. Names such as "attention_mask" fit, and keys and tokens do not.
 LONGEST_MIXED = 8  # for text with letters and digits, as a password has
-SECRET_NAME = re.compile(
-    r"(?i)passw|pwd|secret|credential|auth|api.?key|access.?key|token(?![a-z])"
-)
+SECRET_NAME = re.compile(r"(?i)passw|pwd|secret|credential|auth|api.?key|[-_]key\b|token(?![a-z])")
 COMMENT_OR_STRING = re.compile(
     r"""(?P<comment>[ \t]*\#[^\n]*)
       | (?P<block>\"{3}|'{3}) (?P<lines>(?:\\.|[^\\])*?) (?:(?P=block)|\Z)
@@ -26,9 +24,7 @@ def masked_code(code: str) -> str:
             return ""
         quote, text = match["block"] or match["quote"], match["lines"] or match["text"] or ""
         before = code[code.rfind("\n", 0, match.start()) + 1 : match.start()]
-        # The name that the string is given to: password="...", or headers["token"] = "...".
-        given_to = re.search(r"([\w-]+)[\"'\]]*\s*[=:(]\s*[a-z]{0,2}$", before[-80:])
-        if "\n" in text or _may_be_secret(text, given_to[1] if given_to else ""):
+        if "\n" in text or _may_be_secret(text, before):
             return quote + MASK + "\n" * text.count("\n") + quote
         return match[0]
 
@@ -40,7 +36,8 @@ def masked_command(command: str) -> str:
     shown, previous = [], ""
     for word in shlex.split(command):
         name, equals, value = word.partition("=")
-        if not equals or not re.fullmatch(r"[\w.+-]+", name):
+        # A key in base 64 ends with "=".
+        if not value.strip("=") or not re.fullmatch(r"[\w.+-]+", name):
             name, equals, value = "", "", word
         is_option = re.fullmatch(r"--?[a-z][a-z_.-]*", word)
         is_program = previous in ("cd", "-m") or re.search(r"(\.py|python[\d.]*|torchrun)$", word)
@@ -52,7 +49,13 @@ def masked_command(command: str) -> str:
     return " ".join(shown)
 
 
+def masked_traceback(text: str) -> str:
+    """With the lines of code in it masked, which Python indents by four spaces."""
+    return re.sub(r"(?m)^    .*", lambda line: masked_code(line[0]), text)
+
+
 def _may_be_secret(text: str, name: str) -> bool:
+    """`name` is what comes before the text: its option, or the start of its line."""
     is_mixed = re.search(r"\d", text) and re.search(r"[A-Za-z]", text)
     longest = LONGEST_MIXED if is_mixed else LONGEST_PLAIN
     return len(text) > longest or bool(text and SECRET_NAME.search(name))

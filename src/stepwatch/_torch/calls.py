@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -19,6 +20,8 @@ def wrap_module_calls(
 
     @functools.wraps(call)
     def wrapped(module: nn.Module, /, *positional: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return call(module, *positional, **named)
         given: dict[Any, Any] = dict(enumerate(positional)) | named
         return wrapper(lambda: call(module, *positional, **named), module, given)
 

@@ -9,6 +9,7 @@ from stepwatch._core.masking import MASK
 PHASES = ("data", "forward", "backward", "optimizer", "compile", "other")
 MOST_STEP_TIMES = 512
 WORTH_QUOTING = 0.01  # the share of the time from which a line's code is shown
+GRAPHED = "An optimizer step was captured in a CUDA graph, whose replays are not seen as steps."
 
 
 @dataclass

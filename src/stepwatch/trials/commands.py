@@ -11,7 +11,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stepwatch._core.masking import masked_command
+from stepwatch._core.masking import masked_command, masked_traceback
+from stepwatch.profiler.record import GRAPHED
 from stepwatch.profiler.result import NO_STEPS, Run, read_runs
 from stepwatch.profiler.supervisor import Protection
 from stepwatch.trials import training
@@ -73,10 +74,14 @@ class Command:
                 raise KeyboardInterrupt
             if status or not (ranks := training.read_all(folder)):
                 errors.seek(0)
-                said = errors.read().decode(errors="replace").strip()[-SHOWN_ERROR:]
+                said = masked_traceback(errors.read().decode(errors="replace"))
                 how = f"with status {status}" if status else "without Python's clean-up"
-                raise ValueError(f"{self.shown!r} ended {how}:\n{said}")
+                raise ValueError(f"{self.shown!r} ended {how}:\n{said.strip()[-SHOWN_ERROR:]}")
             run = read_runs(sorted(Path(folder).glob("run*.json")))
+        if GRAPHED in run.notices:
+            raise ValueError(
+                f"{self.shown!r} cannot be timed. {GRAPHED} Time it with `sw.compare`."
+            )
         if run.step_seconds is None:
             why = "Let it take more than one." if run.steps else NO_STEPS
             raise ValueError(f"{self.shown!r} has no time per step. {why}")

@@ -3,9 +3,12 @@
 Its hooks slow the steps, so it runs only in a run that is not timed.
 """
 
+import contextlib
+import functools
+import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +20,9 @@ from stepwatch._torch.calls import hear_of_batches, wrap_module_calls
 from stepwatch.inspecting.batches import samples_in
 from stepwatch.trials.observed import Work
 
+# These operators are built on the compiler, and cannot run without it.
+NEED_COMPILER = ("torch._higher_order_ops", "torch.nn.attention")
+
 
 @dataclass
 class _Call:
@@ -24,6 +30,7 @@ class _Call:
 
     module: int
     work: Work
+    earlier_passes: int  # the backward passes before it in its step
     is_trained: bool = False
 
 
@@ -31,51 +38,77 @@ class WorkCounter:
     def __init__(self, current_step: Callable[[], int]) -> None:
         self._current_step = current_step
         self._calls: dict[int, list[_Call]] = defaultdict(list)  # by step
-        self._others: dict[int, Work] = defaultdict(Work)
+        self._passes: dict[int, list[Work]] = defaultdict(list)  # what each backward pass adds
         self._inside = threading.local()
         self._loaded = 0  # since the last backward pass
         wrap_module_calls(self._call_module)
         hear_of_batches(self._note_batch)
+        _run_compiled_code_eagerly()
 
     def note_backward(self, loss: Tensor) -> None:
-        work = self._others[step := self._current_step()]
-        work.loaded_samples += self._loaded
+        step = self._current_step()
+        graph_values = 0 if self._calls[step] else values_in_graph(loss)
+        self._passes[step].append(Work(loaded_samples=self._loaded, graph_values=graph_values))
         self._loaded = 0
-        if not self._calls[step]:
-            work.graph_values += values_in_graph(loss)
 
-    def work_of_steps(self, steps: Iterable[int]) -> list[Work]:
-        return [self._work_of(step) for step in steps]
-
-    def _work_of(self, step: int) -> Work:
-        """A batch may pass through several modules, so only the first one's calls are added up."""
-        trained = [call for call in self._calls[step] if call.is_trained]
-        total = self._others[step]
-        for work in [call.work for call in trained if call.module == trained[0].module]:
-            total.samples += work.samples
-            total.tokens += work.tokens
-            total.input_values += work.input_values
-            total.output_values += work.output_values
-        return total
+    def work_of(self, step: int, repeats_batch: bool) -> Work:
+        """A batch may pass through several modules. It is counted at the first and the last."""
+        passes = self._passes[step][:1] if repeats_batch else self._passes[step]
+        calls = [it for it in self._calls[step] if it.is_trained]
+        calls = [it for it in calls if not (repeats_batch and it.earlier_passes)]
+        first = [it.work for it in calls if it.module == calls[0].module]
+        last = [it.work for it in calls if it.module == calls[-1].module]
+        return Work(
+            samples=sum(work.samples for work in first),
+            tokens=sum(work.tokens for work in first),
+            input_values=sum(work.input_values for work in first),
+            output_values=sum(work.output_values for work in last),
+            modules=len({call.module for call in calls}),
+            loaded_samples=sum(work.loaded_samples for work in passes),
+            graph_values=sum(work.graph_values for work in passes),
+        )
 
     def _call_module(self, run: Callable[[], Any], module: nn.Module, given: dict[Any, Any]) -> Any:
-        if getattr(self._inside, "module", False):
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if getattr(self._inside, "module", False) or is_capturing or torch.jit.is_tracing():
             return run()
         self._inside.module = True
         try:
             output = run()
         finally:
             self._inside.module = False
+        if next(module.parameters(), None) is not None:
+            with contextlib.suppress(RuntimeError):  # Under vmap, values cannot be read.
+                self._note_call(module, given, output)
+        return output
+
+    def _note_call(self, module: nn.Module, given: dict[Any, Any], output: Any) -> None:
+        if not (module.training and torch.is_grad_enabled()):
+            self._loaded = 0  # Those batches were for validation.
         nodes = [tensor.grad_fn for tensor in _tensors_in(output) if tensor.grad_fn]
-        if nodes and next(module.parameters(), None) is not None:
-            call = _Call(id(module), _work_in(given, output))
-            self._calls[self._current_step()].append(call)
+        if nodes and (work := _work_in(given, output)).samples:
+            step = self._current_step()
+            self._calls[step].append(call := _Call(id(module), work, len(self._passes[step])))
             for node in nodes:  # Validation has no backward pass, even where it keeps a graph.
                 node.register_prehook(lambda _: setattr(call, "is_trained", True))
-        return output
 
     def _note_batch(self, batch: Any) -> None:
         self._loaded += samples_in(batch) or 0
+
+
+def _run_compiled_code_eagerly() -> None:
+    """A compiled step hides its modules' calls, and compiling changes no count."""
+    real_compile = torch.compile
+
+    @functools.wraps(real_compile)
+    def compile_for_show(*arguments: Any, **options: Any) -> Any:
+        compiled = real_compile(*arguments, **options)
+        if str(sys._getframe(1).f_globals.get("__name__")).startswith(NEED_COMPILER):
+            return torch.compiler.set_stance("default")(compiled)
+        torch.compiler.set_stance("force_eager")
+        return compiled
+
+    torch.compile = compile_for_show
 
 
 def _work_in(given: dict[Any, Any], output: Any) -> Work:
@@ -90,6 +123,12 @@ def _work_in(given: dict[Any, Any], output: Any) -> Work:
         return Work()
     first, outputs = inputs[0], sum(it.numel() for it in _tensors_in(output) if it.numel() > 1)
     is_ids = first.dtype in (torch.int32, torch.int64) and not first.is_nested
+    if (
+        is_ids
+        and first.numel() > 2
+        and first.flatten().equal(torch.arange(first.numel()).to(first))
+    ):
+        return Work()  # These are positions, which say nothing of the batch.
     if torch.is_tensor(mask) and mask.ndim == 2:
         tokens = int(mask.count_nonzero())
     else:
@@ -102,12 +141,15 @@ def _work_in(given: dict[Any, Any], output: Any) -> Work:
 
 
 def _padding_in(ids: Tensor) -> int:
-    """With no mask to go by, padding is a run of one id at the end of rows that hold more."""
-    if not ids.numel():
-        return 0
+    """With no mask to go by, padding is a run of one id at either end of texts that hold more."""
+
+    def at_start(texts: Tensor) -> int:
+        runs = (texts == texts[:, :1].mode(0).values).cumprod(1).sum(1)
+        return int(runs[(runs > 1) & (runs < texts.size(1))].sum())
+
     ids = ids.cpu()
-    runs = (ids == ids[:, -1].mode().values).flip(1).cumprod(1).sum(1)
-    return int(runs[(runs > 1) & (runs < ids.size(1))].sum())
+    layouts = ids, ids.flip(1), ids.T, ids.T.flip(1)  # Time may come first.
+    return max(map(at_start, layouts)) if ids.numel() else 0
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

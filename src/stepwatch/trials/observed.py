@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 class Work:
     """What went through the model in one step, and was reached by a backward pass."""
 
-    samples: int = 0  # the first dimension of its input
-    tokens: int = 0  # without padding
+    samples: int = 0  # the first dimension of the first module's input
+    tokens: int = 0  # in that input, without padding
     input_values: int = 0
-    output_values: int = 0
+    output_values: int = 0  # of the last module, apart from a loss
+    modules: int = 0  # how many outermost ones there were
     loaded_samples: int = 0  # that came out of DataLoaders
     graph_values: int = 0  # in all the tensors of the autograd graph, where no module was seen
 
@@ -23,5 +24,5 @@ class Training:
     losses: list[float]  # each step's mean
     weights_are_finite: bool
     work: list[Work] = field(default_factory=list)
-    trained_weights: int = 0  # that had a gradient in the second half of the run
-    weights_moved: bool = False
+    trained_weights: int = 0  # that changed, and had a gradient in the second half of the run
+    idle_optimizers: int = 0  # that stepped, and have none of those

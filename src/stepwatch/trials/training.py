@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,9 +21,7 @@ COMPARED_WEIGHTS = 256  # of each parameter
 
 def variables(folder: str, count_work: bool) -> dict[str, str]:
     """They ask a watched process to leave its `Training` in that folder."""
-    # A compiled model hides its inputs, and compiling changes no count.
-    counting = {COUNTING: "1", "TORCHDYNAMO_DISABLE": "1"} if count_work else {}
-    return {VARIABLE: folder, **counting}
+    return {VARIABLE: folder, COUNTING: "1" if count_work else ""}
 
 
 def read_all(folder: str) -> list[Training]:
@@ -47,8 +46,11 @@ class _Follower:
         self._gradients: dict[Any, Any] = {}
         self._last_backward = -2  # its step
         self._counter: Any = None
+        self._torch: Any = None
 
     def attach(self, torch: Any) -> None:
+        if self._torch:
+            return
         backward, scale = torch.autograd.backward, torch.amp.GradScaler.scale
         self._torch = torch
 
@@ -75,12 +77,12 @@ class _Follower:
     def _note_loss(self, tensors: Any) -> None:
         loss, self._unscaled = tensors if self._unscaled is None else self._unscaled, None
         loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
-        if not self._torch.is_tensor(loss):
+        if not self._torch.is_tensor(loss) or _is_capturing(self._torch):
             return
         self._last_backward = step = self._watcher.record.steps
         if self._counter:
             self._counter.note_backward(loss)
-        if loss.numel() != 1 or (loss.is_cuda and self._torch.cuda.is_current_stream_capturing()):
+        if loss.numel() != 1:
             return
         if step > MOST_LOSSES + 1:
             self._losses.pop(step - 2, None)
@@ -89,19 +91,20 @@ class _Follower:
 
     def note_update(self, optimizer: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
-        if not self._count_work:
+        self.attach(sys.modules["torch"])  # in case another import hook has kept us from hearing
+        if not self._count_work or _is_capturing(self._torch):
             return
         parameters, step = _parameters_of(optimizer), self._watcher.record.steps
         for parameter in parameters:
             if parameter not in self._first_weights:
-                self._first_weights[parameter] = _some_of(parameter)
+                self._first_weights[parameter] = _fingerprint(parameter)
         with_gradient = [it for it in parameters if it.grad is not None]
         had_backward = self._last_backward >= step - 1
         if not with_gradient and had_backward:  # This optimizer keeps the gradients to itself.
             self._last_gradient |= dict.fromkeys(parameters, step)
         for parameter in with_gradient:
             # With no backward pass, a gradient is either left over, or made in some other way.
-            gradient = None if had_backward else _some_of(parameter.grad)
+            gradient = None if had_backward else _fingerprint(parameter.grad)
             is_new = had_backward or gradient != self._gradients.get(parameter, gradient)
             self._gradients[parameter] = gradient
             if is_new and _local(parameter.grad).any():
@@ -114,16 +117,30 @@ class _Follower:
         are_finite = all(_local(parameter).isfinite().all() for parameter in parameters)
         found = Training(self._watcher.reached_limit, losses, are_finite)
         if self._counter:
-            found.work = self._counter.work_of_steps(range(1, steps))  # those that are timed
-            trained = [it for it, step in self._last_gradient.items() if step > steps / 2]
-            found.trained_weights = sum(parameter.numel() for parameter in trained)
-            first = self._first_weights.items()
-            found.weights_moved = any(_some_of(it) != then for it, then in first)
+            optimizers = self._optimizers.values()
+            repeats_batch = any(isinstance(it, self._torch.optim.LBFGS) for it in optimizers)
+            found.work = [self._counter.work_of(step, repeats_batch) for step in range(1, steps)]
+            trained = [
+                sum(it.numel() for it in _parameters_of(each) if self._is_trained(it, steps))
+                for each in optimizers
+            ]
+            found.trained_weights, found.idle_optimizers = sum(trained), trained.count(0)
         Path(self._folder, f"{os.getpid()}.training").write_bytes(pickle.dumps(found))
+
+    def _is_trained(self, parameter: Any, steps: int) -> bool:
+        has_gradient = self._last_gradient.get(parameter, 0) > steps / 2
+        return has_gradient and bool(_fingerprint(parameter) != self._first_weights[parameter])
 
 
 def _parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """Apart from those of a lazy module that has not run."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [it for it in parameters if not sys.modules["torch"].nn.parameter.is_lazy(it)]
+
+
+def _is_capturing(torch: Any) -> bool:
+    """Reading a value would break the capture of a CUDA graph."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def _local(tensor: Any) -> Any:
@@ -133,7 +150,7 @@ def _local(tensor: Any) -> Any:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
-def _some_of(parameter: Any) -> Any:
+def _fingerprint(parameter: Any) -> Any:
     """Enough to tell whether it has changed. The sum catches a few changed rows of a table."""
     values = _local(parameter).flatten()
     return values[:: max(len(values) // COMPARED_WEIGHTS, 1)].tolist(), values.sum().item()

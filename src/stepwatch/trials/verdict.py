@@ -11,8 +11,8 @@ from stepwatch.trials.work import StepSizes, step_sizes
 
 ENOUGH_WORK = 0.9  # of the other side's, for a run that ended by itself
 MOST_BAD_LOSSES = 0.1  # A GradScaler skips the odd step whose loss is not finite.
-# A loss clearly falls if it does so by this share of itself, and by so many standard errors. A
-# side has stalled if, beside that, its own falls by under a quarter as much.
+# A loss clearly falls if it does so by this share of itself, and by so many standard errors. The
+# other side has stalled if its loss then falls by under a quarter as much.
 CLEAR_FALL, STANDARD_ERRORS, STALLED = 0.05, 4, 0.25
 BLOWN_UP = 3  # times its first value
 FEWEST_LOSSES = 8
@@ -26,8 +26,11 @@ class Side:
 
     @property
     def trained_weights(self) -> int:
-        moved = [rank for rank in self.counted.ranks if rank.weights_moved]
-        return max((rank.trained_weights for rank in moved), default=0)
+        return max(rank.trained_weights for rank in self.counted.ranks)
+
+    @property
+    def idle_optimizers(self) -> int:
+        return min(rank.idle_optimizers for rank in self.counted.ranks)
 
     @property
     def step_times(self) -> list[float]:
@@ -51,7 +54,9 @@ class Judgement:
 
 def judge(first: Side, second: Side, margin: float) -> Judgement:
     sizes = step_sizes(first.counted.ranks, second.counted.ranks)
-    fault = evident_fault(first, second) or _stalled(second, first) or _stalled(first, second)
+    ratio = sizes.amounts[1] / sizes.amounts[0] if sizes else 1
+    fault = evident_fault(first, second)
+    fault = fault or _stalled(second, first, ratio) or _stalled(first, second, 1 / ratio)
     if fault or sizes is None:
         return Judgement(sizes, fault)
     times = (
@@ -63,7 +68,7 @@ def judge(first: Side, second: Side, margin: float) -> Judgement:
     interval = (
         low / (1 + 2 * sizes.error),
         high * (1 + 2 * sizes.error),
-    )  # The count is a sample too.
+    )  # The counts of the work have an error too.
     verdict = found.verdict if found.verdict == "inconclusive" else verdict_of(interval, margin)
     return Judgement(sizes, None, Speedup(found.speedup, interval, verdict))
 
@@ -79,6 +84,8 @@ def evident_fault(first: Side, second: Side) -> str | None:
     for side, other in pairs:
         if other.trained_weights and not side.trained_weights:
             return f"{side.name} does not train: its weights get no gradient, or do not change."
+        if side.idle_optimizers > other.idle_optimizers:
+            return f"{side.name} does not train in full: one of its optimizers changes no weight."
         for own, others in zip(side.timed, other.timed, strict=True):
             if amounts and _quit_early(own, others, amounts[side.name] / amounts[other.name]):
                 return (
@@ -104,15 +111,18 @@ def _quit_early(own: Outcome, other: Outcome, size_ratio: float) -> bool:
     return (own.run.steps + 1) * size_ratio < enough * other.run.steps
 
 
-def _stalled(side: Side, other: Side) -> str | None:
+def _stalled(side: Side, other: Side, size_ratio: float) -> str | None:
     """Losses are compared by their relative change, since accumulation scales them."""
-    steps = min(map(len, side.loss_curves + other.loss_curves))
-    if steps < FEWEST_LOSSES:
+    curves = side.loss_curves + other.loss_curves
+    steps = min(map(len, curves))
+    # The other side is given no more steps than this one, and no more data.
+    others_steps = min(steps, round(steps * size_ratio))
+    # A loss that goes below zero, as a critic's or a policy's does, has no level to fall from.
+    if others_steps < FEWEST_LOSSES or any(loss < 0 for curve in curves for loss in curve):
         return None
-    (fall, error), (others_fall, others_error) = _fall_of(side, steps), _fall_of(other, steps)
-    # A loss that hovers about zero, as a critic does, has no level to grow from.
-    is_positive = all(loss > 0 for curve in side.loss_curves for loss in curve[:steps])
-    if is_positive and fall < 1 - BLOWN_UP and others_fall > -CLEAR_FALL - 2 * others_error:
+    fall, error = _fall_of(side, steps)
+    others_fall, others_error = _fall_of(other, others_steps)
+    if fall < 1 - BLOWN_UP and others_fall > -CLEAR_FALL - 2 * others_error:
         return f"{side.name} does not train: its loss grows, and {other.name}'s does not."
     is_learning = others_fall > max(CLEAR_FALL, STANDARD_ERRORS * others_error)
     if is_learning and fall + 2 * error < STALLED * others_fall:
@@ -130,8 +140,10 @@ def _fall_of(side: Side, steps: int) -> tuple[float, float]:
         finite = [loss for loss in curve[:steps] if math.isfinite(loss)]
         size = max(len(finite) // 4, 2)
         early, late = finite[:size], finite[-size:]
-        level = fmean(map(abs, early)) or 1
-        falls.append((fmean(early) - fmean(late)) / level)
+        if fmean(early) > BLOWN_UP * early[0] > 0:  # Coming back from a spike is not learning.
+            early = [early[0]] * size
+        level = fmean(early) or 1
+        falls.append((level - fmean(late)) / level)
         errors.append(math.hypot(_noise_in(early), _noise_in(late)) / math.sqrt(size) / level)
     return median(falls), median(errors)
 

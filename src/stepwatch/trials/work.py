@@ -45,14 +45,19 @@ def step_sizes(first: list[Training], second: list[Training]) -> StepSizes | Non
 
     samples, tokens, loaded = both("samples"), both("tokens"), both("loaded_samples")
     inputs, outputs, graphs = both("input_values"), both("output_values"), both("graph_values")
+    has_several_modules = any(work.modules > 1 for rank in first + second for work in rank.work)
     if _are_known(tokens):
         return SAME if _match(tokens) and _match(samples) else _sizes("tokens", tokens)
     if _are_known(samples):
-        # The first dimension may be time, so the other dimensions have to agree.
-        for values in (outputs, inputs):
-            if values[0].per(samples[0]).matches(values[1].per(samples[1])):
-                return SAME if _match(samples) else _sizes("samples", samples)
-        if _match(inputs):  # the same values, laid out or divided in another way
+        # The first dimension may be time, or a graph's nodes. So a second count has to agree.
+        values = outputs if _are_known(outputs) else inputs
+        if values[0].per(samples[0]).matches(values[1].per(samples[1])):
+            if not _match(samples):
+                return _sizes("samples", samples)
+            if _match(loaded) or not _are_known(loaded):
+                return SAME
+        # The same values come out, and were only laid out or passed around in another way.
+        elif _match(values) and (_match(inputs) or has_several_modules):
             return SAME
     if _are_known(loaded):
         return SAME if _match(loaded) else _sizes("samples", loaded)

@@ -21,12 +21,13 @@ from stepwatch.profiler.collect.sampling import SamplingThread
 from stepwatch.profiler.collect.stacks import Place, place_of, role_of
 from stepwatch.profiler.collect.stopping import Unwinder
 from stepwatch.profiler.collect.tally import Tally
-from stepwatch.profiler.record import Record
+from stepwatch.profiler.record import GRAPHED, Record
 
 if TYPE_CHECKING:
     from stepwatch.profiler.collect.probes import Probes
 
-LATE, MODEL = 0.004, ("forward", "backward", "optimizer")
+LATE = 0.004  # seconds by which a sample is late if something has held the GIL
+MODEL = ("forward", "backward", "optimizer")
 
 
 class Watcher:
@@ -42,7 +43,7 @@ class Watcher:
         self.record = Record(script)
         self.probes: Probes | None = None
         self.device: Any = None  # by default, that of the first optimizer's parameters
-        self.counting, self.reached_limit = True, False
+        self.is_timing, self.reached_limit = True, False
         self.after_update: list[Callable[[Any], None]] = []  # with the optimizer, after its step
         self.after_sample: list[Callable[[], None]] = []  # on the sampling thread
         self.at_limit: list[Callable[[], None]] = []  # just before the script is unwound
@@ -76,7 +77,7 @@ class Watcher:
         if not self._is_finished:
             self._is_finished = True
             self._sampler.stop()
-            self.record.tail_seconds = perf_counter() - self._marked if self.counting else 0
+            self.record.tail_seconds = perf_counter() - self._marked if self.is_timing else 0
             self._stop_clock()
             self._add_costs(self.record, self.probes.finish() if self.probes else None)
         return self.record
@@ -122,7 +123,7 @@ class Watcher:
 
     def _stop_clock(self) -> None:
         """The work that is still queued on a GPU belongs to the steps that were timed."""
-        self.counting = False
+        self.is_timing = False
         with contextlib.suppress(RuntimeError):  # The GPU may be what failed.
             self.record.seconds += self.probes.clock.queued_seconds() if self.probes else 0
 
@@ -154,7 +155,7 @@ class Watcher:
         if os.getpid() != self._pid:
             return
         if not self._update_seconds:
-            self._meet(optimizer)
+            self._find_device_and_thread(optimizer)
         kind = type(optimizer).__name__, not optimizer.defaults.get("fused", True)
         self._update_seconds[kind] += self._updating  # type: ignore[assignment]
         self._updating = 0.0
@@ -164,7 +165,7 @@ class Watcher:
             if self._limit.is_reached(self.record):  # The last step had fewer optimizers.
                 self._end()
             self._optimizers, self._stepped = len(self._stepped), set()
-            if self.counting:
+            if self.is_timing:
                 self.step()
             else:
                 self.record.steps += 1
@@ -175,7 +176,7 @@ class Watcher:
         if len(self._stepped) >= self._optimizers:
             self._between_steps()
 
-    def _meet(self, optimizer: Any) -> None:
+    def _find_device_and_thread(self, optimizer: Any) -> None:
         self.device = next(it.device for group in optimizer.param_groups for it in group["params"])
         # Training may have a thread of its own. A "dummy" one is autograd's, inside backward.
         thread = threading.current_thread()
@@ -185,6 +186,10 @@ class Watcher:
     def _between_steps(self) -> None:
         assert self.probes is not None
         profile = self.probes.profile
+        if self.probes.clock.is_capturing():  # Nothing may end or wait until the capture has.
+            if GRAPHED not in self.record.notices:
+                self.record.notices.append(GRAPHED)
+            return
         self._limit.settle(self.record, profile.is_wanted, self.probes.agreed_last_step)
         if self._limit.is_reached(self.record):
             self._end()
@@ -192,7 +197,7 @@ class Watcher:
             profile.begin_step()
         elif profile.is_wanted and self._limit.is_time_to_profile(self.record):
             profile.is_wanted = False
-            if profile.can_start() and not self.probes.clock.is_capturing():
+            if profile.can_start():
                 self._stop_clock()
                 profile.begin_step()
 
@@ -230,7 +235,7 @@ class Watcher:
         place = place_of(frames, self._loop)
         if place.line:
             self._note_source(place.line[0])
-        if self.probes and self.counting and seconds > 0:
+        if self.probes and self.is_timing and seconds > 0:
             late = seconds - pause if seconds - pause > LATE else 0  # since the GIL was held
             if late and earlier != self._collections and place.phase != "compile":
                 # It began about halfway through our pause. A short one stands for those we miss.

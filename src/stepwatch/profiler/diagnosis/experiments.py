@@ -79,7 +79,7 @@ class Experiments:
         self._found = Evidence(self._watcher.record, workers=self._feed.workers)
 
     def run(self) -> Evidence:
-        self._watcher.counting = False
+        self._watcher.is_timing = False
         self._watcher.start(sys._getframe(), marks_steps=False)
         try:
             with contextlib.closing(self._progress), contextlib.closing(self._feed):
@@ -153,7 +153,7 @@ class Experiments:
         found, watcher, burst = self._found, self._watcher, max(self._feed.workers, 1)
         self._wait()
         watcher.step()
-        watcher.counting, batches, waits = True, found.batches, []
+        watcher.is_timing, batches, waits = True, found.batches, []
         start = time.perf_counter()
         for batch, waited, is_first in self._waiting("the loop") if self._left() > 0 else ():
             with watcher.aside():
@@ -169,7 +169,7 @@ class Experiments:
             is_over = (late > 0 and len(waits) % burst == 0) or late > seconds / 2
             if is_over or (OUT_OF_SCHEDULE in found.notices and len(waits) > HELD):
                 break
-        watcher.counting, ended = False, time.perf_counter()
+        watcher.is_timing, ended = False, time.perf_counter()
         if not batches:
             return
         self._wait()
