@@ -346,3 +346,26 @@ def test_the_loaders_in_a_zip_can_be_found():
     joined = zip(range(2), DataLoader([0, 1], 2), strict=False)
     [(place, iterator)] = several_loaders.loaders_in_zip(joined).items()
     assert (place, next(iterator).tolist()) == (1, [0, 1])
+
+
+def test_an_autograd_node_knows_the_shapes_that_it_put_out():
+    from stepwatch._torch.autograd import values_in_graph
+
+    assert values_in_graph(torch.ones(3, 4, requires_grad=True).sin().sum(0)) == 12 + 4
+
+
+def test_module_calls_and_batches_pass_through_one_method_each(monkeypatch):
+    from torch.utils.data import DataLoader, dataloader
+
+    from stepwatch._torch.calls import hear_of_batches, wrap_module_calls
+
+    for owner, name in (
+        (torch.nn.Module, "_call_impl"),
+        (dataloader._BaseDataLoaderIter, "__next__"),
+    ):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # to be put back
+    batches = []
+    wrap_module_calls(lambda run, module, given: (run(), given))
+    hear_of_batches(batches.append)
+    assert torch.nn.Identity()(input=7) == (7, {"input": 7})
+    assert list(DataLoader([5], batch_size=None)) == batches == [5]

@@ -85,6 +85,7 @@ for number in range(10**9):
         ("os._exit(4)", 4, "without Python's clean-up"),
     ],
 )
+@pytest.mark.integration
 def test_a_killed_script_leaves_its_report(tmp_path, ending, status, words):
     process = start(tmp_path, ENDLESS.format(ending))
     report = process.communicate()[1]
@@ -94,6 +95,7 @@ def test_a_killed_script_leaves_its_report(tmp_path, ending, status, words):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the kernel ends the script with its parent")
+@pytest.mark.integration
 def test_killing_the_supervisor_ends_the_script_and_leaves_the_files_so_far(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     with start(tmp_path, ENDLESS.format("pass"), "--html", "run.html") as process:
@@ -153,6 +155,7 @@ todo.put(None)
 
 
 @pytest.mark.parametrize("daemon", [True, False])
+@pytest.mark.integration
 def test_with_writes_allowed_the_stop_waits_for_a_save_and_for_nothing_else(tmp_path, daemon):
     process = start(tmp_path, SLOW_SAVE.format(daemon), "--steps", "3", "--allow-writes")
     process.communicate(timeout=120)
@@ -280,6 +283,7 @@ while True:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.integration
 def test_under_torchrun_the_ranks_stop_together_and_the_straggler_is_named(tmp_path, capsys):
     (tmp_path / "train.py").write_text(TRAIN + RANKS)
     # The ranks meet through files, so nothing listens beyond loopback.

@@ -114,6 +114,7 @@ def test_it_judges_the_work_that_is_done_in_a_second(compare, name):
     ("first", "second"),
     [
         (Work(graph_values=99), Work(graph_values=999)),
+        (Work(), Work()),  # Both train, by some means that hides their batches.
         (Work(99, 0, 999, 1024, 1), Work(99, 0, 999, 128, 1)),
         (Work(35, 0, 35 * 8, 35 * 2), Work(35, 0, 35 * 64, 35 * 16)),  # Time comes first.
     ],

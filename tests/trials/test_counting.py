@@ -3,6 +3,8 @@
 import shlex
 from pathlib import Path
 
+import pytest
+
 from stepwatch.trials.commands import Command
 from stepwatch.trials.trial import Unprotected
 from tests.commands import TRAIN, make
@@ -23,12 +25,14 @@ def test_each_style_of_step():
     assert (rank.idle_optimizers, rank.trained_weights, rank.reached_limit) == (0, 52, False)
 
 
+@pytest.mark.integration
 def test_an_optimizer_that_steps_with_no_backward_pass_trains_nothing(tmp_path):
     source = "step()\nfor _ in range(9):\n    optimizer.step()"
     make(tmp_path, {"train.py": TRAIN + source})
     assert counted(tmp_path / "train.py").trained_weights == 0
 
 
+@pytest.mark.integration
 def test_an_optimizer_that_evaluates_its_batch_again_and_one_that_gets_no_gradient(tmp_path):
     source = """
 search = torch.optim.LBFGS(model.parameters())

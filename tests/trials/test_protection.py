@@ -162,6 +162,7 @@ finally:
 """
 
 
+@pytest.mark.integration
 def test_trainer_deletes_older_checkpoints_only_in_its_own_view(tmp_path):
     project = project_in(tmp_path, TRAINER, {"runs/checkpoint-900/model.safetensors": "trained"})
     before = contents(tmp_path, with_times=True)
@@ -225,6 +226,7 @@ signal.setitimer(signal.ITIMER_REAL, 0); print(missing)"""
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.integration
 def test_steps_in_another_process_stop_the_trial_before_hours_are_lost(tmp_path, method):
     source = f"""import multiprocessing
 def train():

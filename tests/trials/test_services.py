@@ -9,7 +9,10 @@ import pytest
 from stepwatch.trials.services import stores_something
 from tests.commands import contents, make, stepwatch
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="trials are protected on Linux")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.skipif(sys.platform != "linux", reason="trials are protected on Linux"),
+]
 
 
 @pytest.fixture

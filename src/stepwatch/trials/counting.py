@@ -51,6 +51,11 @@ class WorkCounter:
         self._passes[step].append(Work(loaded_samples=self._loaded, graph_values=graph_values))
         self._loaded = 0
 
+    def note_step_without_backward(self) -> None:
+        """Its gradients came in another way, as from `torch.func`, so only the loader can tell."""
+        self._passes[self._current_step() - 1].append(Work(loaded_samples=self._loaded))
+        self._loaded = 0
+
     def work_of(self, step: int, repeats_batch: bool) -> Work:
         """A batch may pass through several modules. It is counted at the first and the last."""
         passes = self._passes[step][:1] if repeats_batch else self._passes[step]

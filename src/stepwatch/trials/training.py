@@ -100,6 +100,8 @@ class _Follower:
                 self._first_weights[parameter] = _fingerprint(parameter)
         with_gradient = [it for it in parameters if it.grad is not None]
         had_backward = self._last_backward >= step - 1
+        if not had_backward:
+            self._counter.note_step_without_backward()
         if not with_gradient and had_backward:  # This optimizer keeps the gradients to itself.
             self._last_gradient |= dict.fromkeys(parameters, step)
         for parameter in with_gradient:

@@ -61,8 +61,9 @@ def step_sizes(first: list[Training], second: list[Training]) -> StepSizes | Non
             return SAME
     if _are_known(loaded):
         return SAME if _match(loaded) else _sizes("samples", loaded)
+    neither_trains = not any(rank.trained_weights for rank in first + second)
     is_nothing_seen = not any(amount.mean for amount in (*samples, *graphs))
-    return SAME if _match(graphs) or is_nothing_seen else None
+    return SAME if _match(graphs) or (is_nothing_seen and neither_trains) else None
 
 
 def _amount_of(ranks: list[Training], name: str) -> Amount:
