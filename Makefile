@@ -28,6 +28,7 @@ test: $(READY)
 
 test-package: $(READY)
 	$(PYTEST) tests --ignore tests/book --ignore tests/teaching -m "not integration"
+	$(PYTEST) tests/profiler tests/trials -m integration
 
 test-integration: $(READY)
 	$(PYTEST) tests -m "integration and not downloads"

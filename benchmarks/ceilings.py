@@ -32,7 +32,7 @@ def case(kind: str) -> Callable[[Callable[[bool], Loop]], None]:
     return lambda build: CASES.update({build.__name__.replace("_", " "): (kind, build)})
 
 
-class Trainer:
+class Training:
     def __init__(self, model: nn.Module | None = None, fused: bool = True) -> None:
         self.model = model or nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512))
         self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-5, fused=fused or None)
@@ -69,16 +69,16 @@ class Decoding(Dataset[tuple[Tensor]]):
 @case("data")
 def slow_samples(fixed: bool) -> Loop:
     loader = DataLoader(Decoding(), 256)
-    return Trainer().over(list(loader) if fixed else loader)
+    return Training().over(list(loader) if fixed else loader)
 
 
 @case("data")
 def stacking(fixed: bool) -> Loop:
     data = torch.randn(256 * STEPS, 512)
-    trainer = Trainer(nn.Linear(512, 32))
+    training = Training(nn.Linear(512, 32))
     if fixed:
-        return lambda: [trainer.step(data[rows]) for rows in torch.arange(len(data)).split(256)]
-    return trainer.over(DataLoader(TensorDataset(data), 256))
+        return lambda: [training.step(data[rows]) for rows in torch.arange(len(data)).split(256)]
+    return training.over(DataLoader(TensorDataset(data), 256))
 
 
 @case("data")
@@ -86,71 +86,71 @@ def own_batches(fixed: bool) -> Loop:
     def get_batch() -> Tensor:
         return torch.randn(256, 512).sort().values.sort(0).values
 
-    trainer, ready = Trainer(), [get_batch() for _ in range(STEPS)]
-    return lambda: [trainer.step(batch if fixed else get_batch()).shape for batch in ready]
+    training, ready = Training(), [get_batch() for _ in range(STEPS)]
+    return lambda: [training.step(batch if fixed else get_batch()).shape for batch in ready]
 
 
 @case("data")
 def busy_workers(fixed: bool) -> Loop:
     loader = DataLoader(Decoding(), 256, num_workers=1, persistent_workers=True)
-    return Trainer().over(list(DataLoader(Decoding(), 256)) if fixed else loader)
+    return Training().over(list(DataLoader(Decoding(), 256)) if fixed else loader)
 
 
 @case("start-up")
 def restarted_workers(fixed: bool) -> Loop:
     data = TensorDataset(torch.randn(64, 512))
-    return Trainer().over(DataLoader(data, 32, num_workers=2, persistent_workers=fixed))
+    return Training().over(DataLoader(data, 32, num_workers=2, persistent_workers=fixed))
 
 
 @case("host")
 def saving(fixed: bool) -> Loop:
-    trainer, frozen = Trainer(), {"table": torch.randn(0 if fixed else 50_000, 512)}
+    training, frozen = Training(), {"table": torch.randn(0 if fixed else 50_000, 512)}
 
     def save() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            torch.save(trainer.model.state_dict() | frozen, Path(folder, "last.pt"))
+            torch.save(training.model.state_dict() | frozen, Path(folder, "last.pt"))
 
-    return trainer.with_chore(save, every=STEPS)
+    return training.with_chore(save, every=STEPS)
 
 
 @case("host")
 def validation(fixed: bool) -> Loop:
-    trainer, held_out = Trainer(), torch.randn(2 if fixed else 100, 256, 512)
+    training, held_out = Training(), torch.randn(2 if fixed else 100, 256, 512)
 
     @torch.no_grad()
     def validate() -> None:
         for batch in held_out:
-            trainer.model(batch)
+            training.model(batch)
 
-    return trainer.with_chore(validate, every=STEPS)
+    return training.with_chore(validate, every=STEPS)
 
 
 @case("host")
 def log_lines(fixed: bool) -> Loop:
-    trainer = Trainer()
+    training = Training()
 
     def log() -> None:
-        logging.debug(str(trainer.batch[:40].tolist()))
+        logging.debug(str(training.batch[:40].tolist()))
 
-    return trainer.with_chore(log, every=STEPS if fixed else 1)
+    return training.with_chore(log, every=STEPS if fixed else 1)
 
 
 @case("host")
 def a_metric(fixed: bool) -> Loop:
-    trainer = Trainer()
-    return trainer.with_chore(lambda: trainer.batch.flatten().sort(), every=0 if fixed else 1)
+    training = Training()
+    return training.with_chore(lambda: training.batch.flatten().sort(), every=0 if fixed else 1)
 
 
 @case("host")
 def a_python_loop(fixed: bool) -> Loop:
-    return Trainer().with_chore(
+    return Training().with_chore(
         lambda: sum(it * it for it in range(10**5)), every=0 if fixed else 1
     )
 
 
 @case("host")
 def a_wait(fixed: bool) -> Loop:
-    return Trainer().with_chore(lambda: time.sleep(0.01), every=0 if fixed else 1)
+    return Training().with_chore(lambda: time.sleep(0.01), every=0 if fixed else 1)
 
 
 @case("data")
@@ -158,28 +158,28 @@ def decoding_text(fixed: bool) -> Loop:
     def get_batch() -> Tensor:
         return torch.tensor(json.loads(text))
 
-    trainer, text = Trainer(), json.dumps(torch.randn(256, 512).round(decimals=1).tolist())
+    training, text = Training(), json.dumps(torch.randn(256, 512).round(decimals=1).tolist())
     ready = [get_batch() for _ in range(STEPS)]
-    return lambda: [trainer.step(batch if fixed else get_batch()).shape for batch in ready]
+    return lambda: [training.step(batch if fixed else get_batch()).shape for batch in ready]
 
 
 @case("optimizer")
 def unfused_adam(fixed: bool) -> Loop:
-    trainer = Trainer(nn.Linear(2048, 2048), fused=fixed)
-    trainer.batch = torch.randn(8, 2048)
-    return trainer.with_chore(list, every=0)
+    training = Training(nn.Linear(2048, 2048), fused=fixed)
+    training.batch = torch.randn(8, 2048)
+    return training.with_chore(list, every=0)
 
 
 @case("overhead")
 def small_batches(fixed: bool) -> Loop:
     layers = [layer for _ in range(20) for layer in (nn.Linear(16, 16), nn.Tanh())]
-    trainer, data = Trainer(nn.Sequential(*layers)), torch.randn(160, 16)
-    return lambda: [trainer.step(batch) for batch in data.split(32 if fixed else 4)]
+    training, data = Training(nn.Sequential(*layers)), torch.randn(160, 16)
+    return lambda: [training.step(batch) for batch in data.split(32 if fixed else 4)]
 
 
 @case("gc")
 def collecting(fixed: bool) -> Loop:
-    return Trainer().with_chore(lambda: gc.collect(), every=0 if fixed else 10)
+    return Training().with_chore(lambda: gc.collect(), every=0 if fixed else 10)
 
 
 def under(setting: Callable[[], contextlib.AbstractContextManager[Any]], loop: Loop) -> Loop:
@@ -201,12 +201,12 @@ def too_many_threads(fixed: bool) -> Loop:
         finally:
             torch.set_num_threads(usual)
 
-    return under(threads, Trainer().with_chore(list, every=0))
+    return under(threads, Training().with_chore(list, every=0))
 
 
 @case("switch")
 def anomaly_mode(fixed: bool) -> Loop:
-    loop = Trainer().with_chore(list, every=0)
+    loop = Training().with_chore(list, every=0)
     return under(lambda: torch.autograd.set_detect_anomaly(not fixed), loop)
 
 
@@ -217,19 +217,19 @@ class Encoder(nn.TransformerEncoderLayer):
 
 @case("padding")
 def fixed_length(fixed: bool) -> Loop:
-    trainer, length = Trainer(Encoder(64, 4, 256, batch_first=True)), 256 if fixed else 1024
+    training, length = Training(Encoder(64, 4, 256, batch_first=True)), 256 if fixed else 1024
     inputs, mask = torch.randn(2, length, 64), (torch.arange(length) < 256).long().expand(2, -1)
-    return lambda: trainer.step(inputs, mask)
+    return lambda: training.step(inputs, mask)
 
 
 @case("slowdown")
 def growing_history(fixed: bool) -> Loop:
-    trainer = Trainer()
+    training = Training()
 
     def loop() -> None:
         history: list[float] = []
         for _ in range(300):
-            history += trainer.step()[0].tolist()
+            history += training.step()[0].tolist()
             statistics.median(history[-2000:] if fixed else history)
 
     return loop
@@ -242,10 +242,10 @@ def a_changing_name(fixed: bool) -> Loop:
 
     def loop() -> None:
         torch.compiler.reset()
-        trainer, compiled = Trainer(), torch.compile(scaled, backend="aot_eager")
+        training, compiled = Training(), torch.compile(scaled, backend="aot_eager")
         for name in "abcdefg":
             for _ in range(3):
-                trainer.step(compiled(trainer.batch, "a" if fixed else name))
+                training.step(compiled(training.batch, "a" if fixed else name))
 
     return loop
 

@@ -47,6 +47,7 @@ def saved(folder):
 
 
 @pytest.mark.parametrize("script", [["my train.py"], ["-m", "my train"]], ids=["file", "module"])
+@pytest.mark.integration
 def test_the_script_sees_and_does_the_same(tmp_path, script):
     (tmp_path / "my train.py").write_text(TRAIN + SAME, "utf-8-sig", newline="\r\n")
     script = [*script, "--steps", "1", "--s", "--", "-m", "$(two words)"]
@@ -61,6 +62,7 @@ def test_the_script_sees_and_does_the_same(tmp_path, script):
     assert saved(tmp_path)["steps"] == 4
 
 
+@pytest.mark.integration
 def test_an_exception_keeps_its_own_traceback(tmp_path):
     process = start(tmp_path, "step()\nstep()\nraise ValueError('mine')")
     error, _, report = process.communicate()[1].partition("ValueError: mine")
@@ -123,6 +125,7 @@ print("finished")
 
 
 @pytest.mark.parametrize("outer", ["OSError", "BaseException"])
+@pytest.mark.integration
 def test_a_bare_except_does_not_keep_it_from_stopping(tmp_path, outer):
     process = start(tmp_path, SWALLOWING.format(outer), "--steps", "3")
     output = process.communicate()[0]

@@ -12,7 +12,10 @@ import pytest
 
 from tests.commands import STEPWATCH, TRAIN, contents, make
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends signals, and forks")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.skipif(os.name != "posix", reason="sends signals, and forks"),
+]
 REPORT = ("\nNo optimizer step was seen", "\ntrain.py: ", "\ntrain: ")
 PRELUDE = """import atexit, os, pickle, signal, subprocess, sys, threading, time
 def save(text="saved", *_):

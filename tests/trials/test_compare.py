@@ -212,6 +212,7 @@ def test_what_would_run_or_write_anything_else_is_refused(tmp_path, monkeypatch,
     assert contents(tmp_path) == {}
 
 
+@pytest.mark.integration
 def test_a_command_for_another_checkout(tmp_path):
     checks = "assert (os.environ['SIZE'], sys.argv[1:]) == ('4', ['$HOME; a'])\nwhile True: step()"
     make(tmp_path, {"old one/train.py": TRAIN + checks})

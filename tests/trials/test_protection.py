@@ -109,6 +109,7 @@ def test_it_reads_back_what_it_wrote_and_nothing_is_kept(tmp_path, name):
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, 11, 17])
+@pytest.mark.integration
 def test_random_changes_look_as_on_a_real_disk(tmp_path, seed):
     script = Path(__file__).with_name("random_changes.py")
     plain, tried = tmp_path / "plain", tmp_path / "tried"
@@ -141,6 +142,7 @@ finally:
 """
 
 
+@pytest.mark.integration
 def test_the_usual_savers_and_a_save_in_finally(tmp_path):
     report = both_ways(tmp_path, TRAIN + SAVERS).stderr
     assert "after step 5" in report
@@ -274,6 +276,7 @@ def test_a_protection_that_slowed_the_steps_is_owned_up_to(waited, said):
     assert any("30% of" in it for it in protection.notices(Record("", seconds=10))) == said
 
 
+@pytest.mark.integration
 def test_a_process_that_it_leaves_behind_is_ended_and_nothing_stays_on_disk(tmp_path):
     source = "print(subprocess.Popen('exec sleep 600', shell=True, start_new_session=True).pid)"
     project = project_in(tmp_path, PRELUDE + source + "\nopen('best.pt', 'w')")
