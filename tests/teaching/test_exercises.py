@@ -15,7 +15,7 @@ from book._tools.cells import load_cells
 from book._tools.checkout import ROOT, find_chapters
 from book._tools.stored import Notebook
 from stepwatch.teaching import traces
-from stepwatch.teaching.exercises import CHECKS, check
+from stepwatch.teaching.exercises import all_judges, check
 
 # For each exercise: a change to its solution, and words from the hint that it should earn.
 MISTAKES = {
@@ -371,7 +371,7 @@ def feedback_on_changed(name, old, new):
 
 
 def test_every_exercise_has_a_check_and_wrong_answers():
-    assert set(EXERCISES) == set(CHECKS) == set(MISTAKES)
+    assert set(EXERCISES) == set(all_judges()) == set(MISTAKES)
     assert min(map(len, MISTAKES.values())) >= 2
 
 
