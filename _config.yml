@@ -11,7 +11,7 @@ parse:
 sphinx:
   extra_extensions: [sphinx.ext.autodoc, sphinx.ext.napoleon]
   local_extensions:
-    book._tools.site: .
+    book._tools.site.extension: .
   recursive_update: true
   config:
     # Set with `make address URL=https://github.com/OWNER/REPO`. It adds the Colab buttons.

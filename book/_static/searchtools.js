@@ -1,5 +1,5 @@
 // This takes the place of Sphinx's file of the same name, which finds whole pages, and only those
-// that have every word. It ranks the sections that book/_tools/search.py lists, with MiniSearch 7.2.
+// that have every word. It ranks the sections that book/_tools/site/search.py lists, with MiniSearch 7.2.
 (() => {
   if (window.Search) return; // The search page loads this file twice.
   window.Search = { setIndex() {} }; // Every page also loads Sphinx's own index, which calls this.

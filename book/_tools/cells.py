@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from book._tools.checkout import ROOT, find_chapters
-from book._tools.fingerprint import without_magics
+from book._tools.evidence.fingerprint import without_magics
 
 
 def load_cells(chapter: str, *ids: str) -> Any:

@@ -9,10 +9,10 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from book._tools import downloads
 from book._tools.checkout import ROOT, SLIDES, BookError, find_chapters, write_atomically
-from book._tools.search import article_of
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
+from book._tools.site import downloads
+from book._tools.site.search import article_of
 from stepwatch.teaching import traces
 
 NAME = "measure-twice-workshop"

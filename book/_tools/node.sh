@@ -5,4 +5,4 @@ set -eu
 case $0 in */*) here=${0%/*} ;; *) here=. ;; esac
 root=$(cd "$here/../.." && pwd)
 export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
-exec "${PYTHON:-python3}" -m book._tools.node "$@"
+exec "${PYTHON:-python3}" -m book._tools.evidence.node "$@"

@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 
 from book._tools.checkout import NOTEBOOKS, RECORDS, ROOT, RUNS, BookError, find_chapters, slug
-from book._tools.execute import execute
-from book._tools.keeping import keep, refresh_chapter
-from book._tools.records import put_entry, read_records, record_of
-from book._tools.runs import runs_of
-from book._tools.stored import Notebook
+from book._tools.evidence.execute import execute
+from book._tools.evidence.keeping import keep, refresh_chapter
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.records import put_entry, read_records, record_of
+from book._tools.evidence.runs import runs_of
 
 
 def record_chapter(path: Path, root: Path, into: Path | None, seconds: float) -> str:

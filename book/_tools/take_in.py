@@ -7,7 +7,6 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from book._tools import archive
 from book._tools.checkout import (
     RECORDS,
     ROOT,
@@ -16,11 +15,12 @@ from book._tools.checkout import (
     find_chapters,
     write_atomically,
 )
-from book._tools.keeping import give_names, keep, refresh_chapter
-from book._tools.reader_run import run_from
-from book._tools.records import Record, parse_record, read_records, record_of, record_path
-from book._tools.runs import run_of
-from book._tools.stored import ORIGIN, Notebook
+from book._tools.evidence import archive
+from book._tools.evidence.keeping import give_names, keep, refresh_chapter
+from book._tools.evidence.notebook import ORIGIN, Notebook
+from book._tools.evidence.reader_run import run_from
+from book._tools.evidence.records import Record, parse_record, read_records, record_of, record_path
+from book._tools.evidence.runs import run_of
 from stepwatch._core.display import printable
 
 LOGS = Path("_build/node-logs")

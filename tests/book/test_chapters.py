@@ -11,11 +11,11 @@ import torch
 
 import stepwatch
 from book._tools.checkout import RECORDS, ROOT, RUNS, find_chapters
-from book._tools.records import read_records, record_of, record_path
-from book._tools.runs import kept_notebooks, runs_of, verdicts_of
-from book._tools.stored import Notebook, duplicate_ids
-from book._tools.switch import FOLDED
-from book._tools.views import opening_run, view_of
+from book._tools.evidence.notebook import Notebook, duplicate_ids
+from book._tools.evidence.records import read_records, record_of, record_path
+from book._tools.evidence.runs import kept_notebooks, runs_of, verdicts_of
+from book._tools.evidence.views import opening_run, view_of
+from book._tools.site.switch import FOLDED
 
 NOTEBOOKS = [Notebook.read(path) for path in find_chapters(ROOT)]
 each_chapter = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from book._tools.checkout import ROOT, find_chapters
-from book._tools.lineage import earlier_code
-from book._tools.stored import Notebook
+from book._tools.evidence.lineage import earlier_code
+from book._tools.evidence.notebook import Notebook
 from stepwatch.teaching.chapter import arguments_for
 
 LARGE, SMALL, CPU = (arguments_for(size, True) for size in ("large-gpu", "small-gpu", "cpu"))

@@ -16,12 +16,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from book._tools import archive, node
 from book._tools.checkout import RECORDS, ROOT, RUNS, BookError
-from book._tools.plan import neediest_first
-from book._tools.records import put_entry, read_records, record_of
-from book._tools.runs import runs_of
-from book._tools.stored import Notebook
+from book._tools.evidence import archive, node
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.plan import neediest_first
+from book._tools.evidence.records import put_entry, read_records, record_of
+from book._tools.evidence.runs import runs_of
 from book._tools.take_in import LOGS, take_in
 from tests.book.runtimes import bare_python
 from tests.book.tiny import (

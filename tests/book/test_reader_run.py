@@ -9,10 +9,10 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from book._tools.checkout import RECORDS, ROOT, RUNS, BookError, find_chapters
-from book._tools.reader_run import ORIGIN, origin_of
-from book._tools.records import read_records
-from book._tools.runs import runs_of
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.reader_run import ORIGIN, origin_of
+from book._tools.evidence.records import read_records
+from book._tools.evidence.runs import runs_of
 from book._tools.take_in import main, take_in_notebook
 from stepwatch.teaching.chapter import MIME_TYPE as MACHINE_TYPE
 from stepwatch.teaching.claims import MIME_TYPE

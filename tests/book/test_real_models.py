@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from book._tools.checkout import ROOT, find_chapters
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
 from tests.book.runtimes import run_alone, text_of
 
 

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 from book._tools.cells import load_cells
 from book._tools.checkout import ROOT, find_chapters
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
 
 WORDS, WIDTH, LENGTH, IGNORED = 16, 8, 6, -100
 BATCH_SIZES = [1, 2, 3, 5, 6, 7, 8]

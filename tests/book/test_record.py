@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from book._tools.checkout import RECORDS, ROOT, RUNS, BookError, commit_of, find_chapters
-from book._tools.records import read_records
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.records import read_records
 from tests.book.runtimes import commit_all
 from tests.book.tiny import CLAIM, START, contents, run_tool, tool_command, write_chapter
 

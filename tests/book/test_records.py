@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from book._tools import evidence
 from book._tools.checkout import BookError
-from book._tools.records import put_entry, read_records, record_of, record_path
-from book._tools.runs import verdicts_of
+from book._tools.evidence.records import put_entry, read_records, record_of, record_path
+from book._tools.evidence.runs import verdicts_of
+from book._tools.site import claim_tables
 from tests.book.tiny import claim_output, contents, kept, made_up_run
 
 
@@ -82,14 +82,14 @@ def test_the_evidence_page_shows_gaps_disagreement_and_earlier_code(tmp_path):
     failed = claim_output("a", "does not hold here")
     gpu = made_up_run(failed, code="x = 0", hardware="<GPU>", gpu=True)
     book = book_of(tmp_path, chapter, gpu, chapter)
-    disagreeing, listed = evidence.evidence_page(book).split("## ")[1:3]
+    disagreeing, listed = claim_tables.evidence_page(book).split("## ")[1:3]
     first, second = (each.split("<li>")[1:] for each in listed.split('class="sw-results"')[1:])
     on_gpu, on_cpu = first
     assert (on_gpu.startswith("&lt;GPU&gt; †"), "does not hold here" in on_gpu) == (True, True)
     assert (on_cpu.startswith("CPU: Test CPU <"), "holds" in on_cpu) == (True, True)
     assert [line.partition(" <")[0] for line in second] == ["CPU: Test CPU"]
     assert re.findall(r'html#(\w+)"', disagreeing) == ["a"]
-    assert cells_of(evidence.summary(book)) == [
+    assert cells_of(claim_tables.summary(book)) == [
         "1. Tiny",
         "2",
         "1 did not hold (1 †)",
@@ -97,7 +97,7 @@ def test_the_evidence_page_shows_gaps_disagreement_and_earlier_code(tmp_path):
         "0",
     ]
 
-    table, remark = evidence.coverage(book).split("\n\n")
+    table, remark = claim_tables.coverage(book).split("\n\n")
     assert cells_of(table) == ["&lt;GPU&gt;", "", "1", "CPU: Test CPU", "1", ""]
     assert remark == "A GPU has run **only earlier code** of these: 1."
 
@@ -106,14 +106,14 @@ def test_the_lack_of_a_gpu_is_shown_and_a_stand_in_is_not_counted(tmp_path):
     model = {"name": "a model", "verdict": "holds", "evidence": "3×", "figures": {}}
     chapter = made_up_run(claim_output("a", "needs", model, hardware="a CUDA GPU"))
     book = book_of(tmp_path, chapter, chapter)
-    page = evidence.evidence_page(book)
+    page = claim_tables.evidence_page(book)
     assert "Not yet measured. It needs a CUDA GPU." in page
     assert ("On a model, not a GPU: holds" in page, "sw-badge" in page) == (True, False)
-    assert cells_of(evidence.summary(book)) == ["1. Tiny", "1", "none", "none", "1"]
-    assert "**No GPU has run** these chapters: 1." in evidence.coverage(book)
+    assert cells_of(claim_tables.summary(book)) == ["1. Tiny", "1", "none", "none", "1"]
+    assert "**No GPU has run** these chapters: 1." in claim_tables.coverage(book)
 
 
 def test_chapters_in_a_row_are_a_range(tmp_path):
     runs = [made_up_run(claim_output(), name=f"0{number}_tiny") for number in (1, 2, 3, 5, 6, 8)]
     book = [book_of(tmp_path, run, run)[0] for run in runs]
-    assert cells_of(evidence.coverage(book))[1] == "1 to 3, 5, 6, 8"
+    assert cells_of(claim_tables.coverage(book))[1] == "1 to 3, 5, 6, 8"

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pytest
 
-from book._tools import archive
 from book._tools.cells import load_cells
 from book._tools.checkout import NOTEBOOKS, RECORDS, ROOT, RUNS
-from book._tools.keeping import released_ids
-from book._tools.records import read_records, record_of
-from book._tools.runs import runs_of
-from book._tools.stored import Notebook
+from book._tools.evidence import archive
+from book._tools.evidence.keeping import released_ids
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.records import read_records, record_of
+from book._tools.evidence.runs import runs_of
 from book._tools.take_in import LOGS, take_in, take_in_notebook
 from stepwatch.teaching.claims import Claim
 from tests.book.runtimes import text_of

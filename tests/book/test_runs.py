@@ -7,12 +7,12 @@ import pytest
 from nbformat.v4 import new_code_cell, new_output
 
 from book._tools.checkout import RECORDS, RUNS, BookError
-from book._tools.evidence import evidence_page
-from book._tools.keeping import keep, refresh_chapter
-from book._tools.records import read_records, record_of
-from book._tools.runs import runs_of, verdicts_of
-from book._tools.stored import ORIGIN, PAGE, Notebook
-from book._tools.views import opening_run, view_of
+from book._tools.evidence.keeping import keep, refresh_chapter
+from book._tools.evidence.notebook import ORIGIN, PAGE, Notebook
+from book._tools.evidence.records import read_records, record_of
+from book._tools.evidence.runs import runs_of, verdicts_of
+from book._tools.evidence.views import opening_run, view_of
+from book._tools.site.claim_tables import evidence_page
 from tests.book.tiny import claim_output, contents, kept, made_up_run
 
 GPU = {"hardware": "Test GPU", "gpu": True}

@@ -10,11 +10,11 @@ from nbformat.v4 import new_markdown_cell, new_output
 from PIL import Image
 
 from book._tools.checkout import DECKS, ROOT, BookError, find_chapters
-from book._tools.parts import Parts
-from book._tools.runs import runs_of
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.runs import runs_of
+from book._tools.site.parts import Parts
 from book._tools.slides.deck import page_of
 from book._tools.slides.source import read_deck
-from book._tools.stored import Notebook
 from tests.book.tiny import claim_output, kept, made_up_run
 
 CODE = "\n".join(["def work():", *(f"    step_{n} = {n}" for n in range(14))])

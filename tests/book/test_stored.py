@@ -4,8 +4,8 @@ import pytest
 from nbformat.v4 import new_output
 
 from book._tools.checkout import BookError
-from book._tools.fingerprint import code_hash
-from book._tools.stored import Notebook, duplicate_ids
+from book._tools.evidence.fingerprint import code_hash
+from book._tools.evidence.notebook import Notebook, duplicate_ids
 from tests.book.tiny import claim_output, made_up_run
 
 

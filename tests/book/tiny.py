@@ -8,9 +8,9 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from book._tools.checkout import ROOT
-from book._tools.keeping import keep
-from book._tools.records import record_of
-from book._tools.stored import ORIGIN, Notebook
+from book._tools.evidence.keeping import keep
+from book._tools.evidence.notebook import ORIGIN, Notebook
+from book._tools.evidence.records import record_of
 from stepwatch.teaching import chapter, claims
 
 START = "from stepwatch.teaching import claims, start_chapter\nchapter = start_chapter()"

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from book._tools.address import CONFIG, Address, check_first_cells, read_address, set_address
+from book._tools.address import set_address
 from book._tools.checkout import NOTEBOOKS, ROOT, BookError, find_chapters
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
+from book._tools.site.address import CONFIG, Address, check_first_cells, read_address
 from tests.book.runtimes import copy_checkout
 from tests.book.tiny import contents
 

@@ -7,12 +7,12 @@ import nbformat
 import pytest
 from nbclient.exceptions import CellExecutionError
 
-from book._tools import downloads
-from book._tools.address import Address
 from book._tools.checkout import DOWNLOADS, RECORDS, ROOT, find_chapters
-from book._tools.records import read_records
-from book._tools.runs import runs_of
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.records import read_records
+from book._tools.evidence.runs import runs_of
+from book._tools.site import downloads
+from book._tools.site.address import Address
 from stepwatch._core.packages import install_name
 from stepwatch.teaching.contents import BASICS, CHAPTERS
 from tests.book.runtimes import bare_python, copy_checkout, packages_of, run_alone, text_of

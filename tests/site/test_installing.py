@@ -7,9 +7,9 @@ import subprocess
 import pytest
 from nbclient.exceptions import CellExecutionError
 
-from book._tools import downloads
 from book._tools.checkout import NOTEBOOKS, ROOT
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
+from book._tools.site import downloads
 from stepwatch._core.packages import install_name
 from stepwatch.teaching.contents import BASICS
 from tests.book.runtimes import (

@@ -7,10 +7,11 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from book._tools import downloads, kit
+from book._tools import kit
 from book._tools.checkout import ROOT, BookError, find_chapters
+from book._tools.evidence.notebook import Notebook
+from book._tools.site import downloads
 from book._tools.slides.source import read_deck
-from book._tools.stored import Notebook
 from tests.site.markup import unrendered_in
 
 each_chapter = pytest.mark.parametrize("path", find_chapters(ROOT), ids=lambda path: path.stem)

@@ -11,9 +11,9 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from book._tools.checkout import ROOT, find_chapters
-from book._tools.runs import runs_of
-from book._tools.stored import Notebook
-from book._tools.views import view_of
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.runs import runs_of
+from book._tools.evidence.views import view_of
 from stepwatch.teaching import traces
 from stepwatch.teaching.claims import Claim
 from tests.site.markup import unrendered_in

@@ -9,11 +9,11 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 from playwright.sync_api import expect
 
 from book._tools.checkout import NOTEBOOKS, ROOT, RUNS
-from book._tools.outputs import html_of
-from book._tools.runs import runs_of
-from book._tools.stored import ORIGIN, PAGE, Notebook
+from book._tools.evidence.notebook import ORIGIN, PAGE, Notebook
+from book._tools.evidence.outputs import html_of
+from book._tools.evidence.runs import runs_of
+from book._tools.evidence.views import view_of
 from book._tools.take_in import take_in_notebook
-from book._tools.views import view_of
 from stepwatch.teaching.chapter import MIME_TYPE as MACHINE_TYPE
 from stepwatch.teaching.claims import MIME_TYPE
 from tests.book.runtimes import copy_checkout, environment

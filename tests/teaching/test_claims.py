@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from book._tools.stored import is_contradicted
+from book._tools.evidence.notebook import is_contradicted
 from stepwatch.measuring.statistics import Estimate
 from stepwatch.teaching import claims
 

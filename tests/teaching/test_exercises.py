@@ -13,7 +13,7 @@ import torch
 
 from book._tools.cells import load_cells
 from book._tools.checkout import ROOT, find_chapters
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
 from stepwatch.teaching import traces
 from stepwatch.teaching.exercises import all_judges, check
 

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from book._tools.checkout import ROOT, find_chapters
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
 from stepwatch._core import packages
 from stepwatch.teaching import claims, runtime
 from stepwatch.teaching.contents import CHAPTERS

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from book._tools.checkout import ROOT, find_chapters
-from book._tools.stored import Notebook
+from book._tools.evidence.notebook import Notebook
 from stepwatch.measuring.machine import Machine
 from stepwatch.teaching import chapter as module
 from stepwatch.teaching import claims, start_chapter

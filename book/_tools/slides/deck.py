@@ -8,11 +8,11 @@ from pathlib import Path
 from pygments.formatters import HtmlFormatter
 
 from book._tools.checkout import ROOT, BookError, write_atomically
-from book._tools.runs import Run
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.runs import Run
 from book._tools.slides.exhibits import Exhibit, Exhibits
 from book._tools.slides.markup import MARKDOWN
 from book._tools.slides.source import Slide, read_deck
-from book._tools.stored import Notebook
 
 ASSETS = Path(__file__).with_name("assets")
 PAGE = """<!doctype html>

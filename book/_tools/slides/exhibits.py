@@ -14,12 +14,12 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 from book._tools.checkout import BookError
-from book._tools.downloads import relinked
-from book._tools.outputs import html_of
-from book._tools.runs import Run
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.outputs import html_of
+from book._tools.evidence.runs import Run
+from book._tools.evidence.views import opening_run, view_of
+from book._tools.links import relinked
 from book._tools.slides.markup import MARKDOWN, highlighted
-from book._tools.stored import Notebook
-from book._tools.views import opening_run, view_of
 from stepwatch.teaching.claims import Claim
 
 MOST_LINES = 12

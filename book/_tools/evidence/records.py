@@ -9,7 +9,7 @@ from typing import Any
 import jsonschema
 
 from book._tools.checkout import BookError, check_format, slug, write_atomically
-from book._tools.stored import Notebook, duplicate_ids
+from book._tools.evidence.notebook import Notebook, duplicate_ids
 from stepwatch.teaching.chapter import SIZES
 from stepwatch.teaching.claims import TONES
 

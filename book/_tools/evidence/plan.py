@@ -10,9 +10,9 @@ import torch
 
 from book._tools import record as record  # Fail now if this Python could not record.
 from book._tools.checkout import BookError, find_chapters
-from book._tools.keeping import give_names
-from book._tools.runs import run_of, runs_of
-from book._tools.stored import Notebook
+from book._tools.evidence.keeping import give_names
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.runs import run_of, runs_of
 from stepwatch.teaching.chapter import size_asked_for, size_suited_to
 
 NO_GPU_RUN, EARLIER_GPU_RUN, PRESENT_GPU_RUN, DONE = range(4)

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from book._tools.runs import Run
-from book._tools.stored import Notebook, is_contradicted
-from book._tools.views import name_of
+from book._tools.evidence.notebook import Notebook, is_contradicted
+from book._tools.evidence.runs import Run
+from book._tools.evidence.views import name_of
 from stepwatch._core.display import badge, html_table
 from stepwatch.teaching.claims import FAILS, HOLDS, INCONCLUSIVE, NEEDS, TONES, Claim
 

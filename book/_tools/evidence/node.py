@@ -18,8 +18,8 @@ import time
 import zipfile
 from pathlib import Path
 
-from book._tools import archive
 from book._tools.checkout import CHAPTER_NAME, ROOT, WHEELS, BookError, find_chapters
+from book._tools.evidence import archive
 
 BENCHMARKS = Path("benchmarks")
 SECONDS = 480
@@ -103,7 +103,11 @@ class Job:
 
     def _plan(self) -> list[str]:
         plan = self._scratch / "plan.json"
-        arguments = ["-m", "book._tools.plan", *map(str, (self._root, self._results, plan))]
+        arguments = [
+            "-m",
+            "book._tools.evidence.plan",
+            *map(str, (self._root, self._results, plan)),
+        ]
         outcome = self._step("python", arguments, self._seconds_left, OUT_OF_TIME)
         if outcome == FAILED:
             raise BookError(

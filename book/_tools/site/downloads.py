@@ -2,29 +2,21 @@
 
 import copy
 import json
-import posixpath
 import re
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import nbformat
 from hatchling.builders.wheel import WheelBuilder
 
-from book._tools import first_cell
 from book._tools.checkout import commit_of, write_atomically
-from book._tools.reader_run import ORIGIN, origin_of
-from book._tools.stored import PAGE, STAMP, Notebook
+from book._tools.evidence import first_cell
+from book._tools.evidence.notebook import PAGE, STAMP, Notebook
+from book._tools.evidence.reader_run import ORIGIN, origin_of
+from book._tools.links import Linker, relinked
 
 CHECK = "00_check.ipynb"
-# Given a path in the checkout, where a link to it should lead. None leaves only the link's text.
-Linker = Callable[[str], str | None]
-RELATIVE_LINK = re.compile(
-    r"\[([^\]]+)\]\(((?:\.\./[\w/-]+|\w+)\.(?:md|ipynb|json\.gz)(?:#[\w-]+)?)\)"
-)
-# Colab and JupyterLab name a heading's anchor differently from the site, and from each other.
-SECTION_LINK = re.compile(r"\[([^\]]+)\]\(#[\w-]+\)")
 SOLUTION = re.compile(r"\s*<details><summary>Solution</summary>.*?</details>", re.DOTALL)
 
 HOW_TO_RUN = """\
@@ -93,18 +85,6 @@ def check_notebook(wheel: bytes) -> Notebook:
 def solution_in(help: str) -> str:
     """The code in the folded solution under an exercise."""
     return help.partition("<summary>Solution")[2].partition("```python\n")[2].partition("```")[0]
-
-
-def relinked(markdown: str, link: Linker) -> str:
-    """A chapter's text, with its links to the rest of the book passed through `link`."""
-
-    def replace(match: re.Match[str]) -> str:
-        url = link(posixpath.normpath(f"notebooks/{match[2]}"))
-        if url and url.endswith(".json.gz") and "://" not in url:
-            return f"{match[1]} (it is at `{url}`)"  # JupyterLab would try to open a link as text.
-        return f"[{match[1]}]({url})" if url else match[1]
-
-    return RELATIVE_LINK.sub(replace, SECTION_LINK.sub(r"\1", markdown))
 
 
 def _packed(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:

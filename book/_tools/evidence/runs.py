@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from book._tools.checkout import RECORDS, RUNS, BookError, slug
-from book._tools.lineage import earlier_code
-from book._tools.records import Record, read_records, record_of
-from book._tools.stored import ORIGIN, Notebook
+from book._tools.evidence.lineage import earlier_code
+from book._tools.evidence.notebook import ORIGIN, Notebook
+from book._tools.evidence.records import Record, read_records, record_of
 from stepwatch.teaching.chapter import MIME_TYPE as MACHINE_TYPE
 from stepwatch.teaching.chapter import arguments_for
 from stepwatch.teaching.claims import NEEDS, Claim

@@ -8,8 +8,6 @@ import nbformat
 from sphinx.application import Sphinx
 from sphinx.errors import ConfigError
 
-from book._tools import downloads, search, switch
-from book._tools.address import check_first_cells, read_address
 from book._tools.checkout import (
     DOWNLOADS,
     LEARNER,
@@ -19,11 +17,13 @@ from book._tools.checkout import (
     BookError,
     find_chapters,
 )
-from book._tools.parts import Parts
-from book._tools.records import read_records
-from book._tools.runs import runs_of
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.records import read_records
+from book._tools.evidence.runs import runs_of
+from book._tools.site import downloads, search, switch
+from book._tools.site.address import check_first_cells, read_address
+from book._tools.site.parts import Parts
 from book._tools.slides.deck import write_decks
-from book._tools.stored import Notebook
 
 
 @contextlib.contextmanager

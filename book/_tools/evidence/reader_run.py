@@ -12,12 +12,12 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from book._tools.checkout import BookError, check_format, find_chapters
-from book._tools.fingerprint import code_hash
-from book._tools.keeping import give_names, ids_by_code, released_ids
-from book._tools.records import Record, parse_record, record_of
-from book._tools.runs import kept_notebooks
-from book._tools.stored import ORIGIN as RUN_ORIGIN
-from book._tools.stored import STAMP, Notebook
+from book._tools.evidence.fingerprint import code_hash
+from book._tools.evidence.keeping import give_names, ids_by_code, released_ids
+from book._tools.evidence.notebook import ORIGIN as RUN_ORIGIN
+from book._tools.evidence.notebook import STAMP, Notebook
+from book._tools.evidence.records import Record, parse_record, record_of
+from book._tools.evidence.runs import kept_notebooks
 from stepwatch.teaching.chapter import MIME_TYPE as MACHINE_TYPE
 from stepwatch.teaching.claims import MIME_TYPE
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import nh3
 
-from book._tools.reader_run import plain_output
-from book._tools.views import Shown
+from book._tools.evidence.reader_run import plain_output
+from book._tools.evidence.views import Shown
 from stepwatch.teaching.claims import Claim
 
 # What the helpers' results and pandas' tables are made of.

@@ -11,9 +11,9 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
-from book._tools import first_cell
 from book._tools.checkout import BookError, commit_of
-from book._tools.stored import ORIGIN, Notebook
+from book._tools.evidence import first_cell
+from book._tools.evidence.notebook import ORIGIN, Notebook
 from stepwatch.teaching.chapter import QUICK_VARIABLE, SIZE_VARIABLE
 
 # A cell that takes this long is named in the log, so that a slow chapter does not look hung.

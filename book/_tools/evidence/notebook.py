@@ -10,9 +10,9 @@ from typing import Any
 
 import nbformat
 
-from book._tools import first_cell
 from book._tools.checkout import BookError, check_format, write_atomically
-from book._tools.fingerprint import code_hash, digest
+from book._tools.evidence import first_cell
+from book._tools.evidence.fingerprint import code_hash, digest
 from stepwatch.teaching import chapter, claims
 from stepwatch.teaching.claims import Claim
 

@@ -10,10 +10,10 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-from book._tools.outputs import html_of
-from book._tools.runs import Run
-from book._tools.stored import Notebook
-from book._tools.views import Shown, name_of, opening_run, view_of
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.outputs import html_of
+from book._tools.evidence.runs import Run
+from book._tools.evidence.views import Shown, name_of, opening_run, view_of
 from stepwatch._core.display import format_seconds
 from stepwatch.teaching.claims import Claim
 

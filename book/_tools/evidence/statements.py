@@ -9,7 +9,7 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
-from book._tools.fingerprint import canonical, digest, without_magics
+from book._tools.evidence.fingerprint import canonical, digest, without_magics
 
 COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 # In a cell with a figure, a call that stands alone is taken to draw, unless it is one of these.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from book._tools.checkout import BookError
-from book._tools.runs import Run, count_tested
-from book._tools.stored import PAGE, Notebook
+from book._tools.evidence.notebook import PAGE, Notebook
+from book._tools.evidence.runs import Run, count_tested
 from stepwatch.teaching.claims import Claim
 
 

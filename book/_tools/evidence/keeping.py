@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 
 from book._tools.checkout import RECORDS, RUNS, slug, write_atomically
-from book._tools.fingerprint import code_hash
-from book._tools.records import Record, put_entry, record_of
-from book._tools.runs import (
+from book._tools.evidence.fingerprint import code_hash
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.records import Record, put_entry, record_of
+from book._tools.evidence.runs import (
     count_tested,
     from_record,
     kept_notebooks,
@@ -16,7 +17,6 @@ from book._tools.runs import (
     unkept_run,
     wording_of,
 )
-from book._tools.stored import Notebook
 
 # The name of each cell of the first release, whose ids were numbers, by the hash of its code.
 RELEASED_IDS = Path(__file__).with_name("released_ids.json")

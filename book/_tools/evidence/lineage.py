@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from book._tools.fingerprint import digest
-from book._tools.statements import Statement, path_of, statements_of
+from book._tools.evidence.fingerprint import digest
+from book._tools.evidence.statements import Statement, path_of, statements_of
 
 # Calling a method is taken to change its object, unless it is one of these.
 HARMLESS_METHODS = {"plot", "synchronize"}

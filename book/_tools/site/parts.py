@@ -10,8 +10,6 @@ from pathlib import Path
 
 import yaml
 
-from book._tools import evidence
-from book._tools.address import read_address
 from book._tools.checkout import (
     DOWNLOADS,
     FIGURES,
@@ -21,11 +19,13 @@ from book._tools.checkout import (
     BookError,
     find_chapters,
 )
-from book._tools.outputs import html_of
-from book._tools.runs import runs_of, verdicts_of
+from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.outputs import html_of
+from book._tools.evidence.runs import runs_of, verdicts_of
+from book._tools.evidence.views import opening_run, view_of
+from book._tools.site import claim_tables
+from book._tools.site.address import read_address
 from book._tools.slides.source import read_deck
-from book._tools.stored import Notebook
-from book._tools.views import opening_run, view_of
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Parts:
         """A comment is a part's name and its arguments, as in `<!-- lesson 03 1-8 -->`."""
         kinds: dict[str, Callable[..., str]] = {
             "chapters": self._chapters,
-            "coverage": lambda: evidence.coverage(self._book),
-            "evidence": lambda: evidence.evidence_page(self._book),
+            "coverage": lambda: claim_tables.coverage(self._book),
+            "evidence": lambda: claim_tables.evidence_page(self._book),
             "figure": self._figure,
             "lesson": self._lesson,
             "notes": self._notes,
-            "summary": lambda: evidence.summary(self._book),
+            "summary": lambda: claim_tables.summary(self._book),
         }
 
         def part(comment: re.Match[str]) -> str:
@@ -71,7 +71,7 @@ class Parts:
         return f"../{name}"
 
     @cached_property
-    def _book(self) -> evidence.Book:
+    def _book(self) -> claim_tables.Book:
         chapters = map(Notebook.read, find_chapters(self.root))
         return [(each, verdicts_of(self.root, each)) for each in chapters]
 

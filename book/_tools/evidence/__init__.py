@@ -1,0 +1,1 @@
+"""Recording runs of the chapters, taking in those from elsewhere, and choosing what to show."""

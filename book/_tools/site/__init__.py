@@ -1,0 +1,1 @@
+"""The built site: its pages, its search, and the notebooks that it offers for download."""

@@ -1,0 +1,72 @@
+"""The project's GitHub address, and the first cells that install the package from there."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from book._tools.checkout import BookError, find_chapters
+from book._tools.evidence import first_cell
+from book._tools.evidence.notebook import Notebook
+
+CONFIG = Path("_config.yml")
+SETTING = re.compile(r"""^( +github_address:) *["']?([^\s"'#]*)["']?""", re.MULTILINE)
+GITHUB = re.compile(
+    r"(?:https://(?:www\.)?github\.com/|git@github\.com:)([\w-]+/[\w.-]+?)(?:\.git)?"
+    r"(?:/tree/([\w./-]+?))?/?"
+)
+LOCAL = re.compile(r"""file:///[^\s"'#\\]+""")
+
+
+@dataclass(frozen=True)
+class Address:
+    """`source` is for pip. `files` is OWNER/REPO/blob/BRANCH, and only GitHub has it."""
+
+    source: str | None = None
+    files: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        if not text:
+            return cls()
+        if LOCAL.fullmatch(text):
+            return cls(f"git+{text}")
+        if not (match := GITHUB.fullmatch(text)):
+            raise BookError(
+                f"{text!r} is not a GitHub address. Write https://github.com/OWNER/REPO, and add "
+                "/tree/BRANCH unless the branch is main. A file:/// URL does for a trial."
+            )
+        repository, branch = match[1], match[2] or "main"
+        return cls(f"git+https://github.com/{repository}@{branch}", f"{repository}/blob/{branch}")
+
+    def url_of(self, path: str) -> str | None:
+        """Where a file of the checkout opens: a notebook on Colab, and the rest on GitHub."""
+        is_notebook = path.partition("#")[0].endswith(".ipynb")
+        host = "colab.research.google.com/github" if is_notebook else "github.com"
+        return f"https://{host}/{self.files}/{path}" if self.files else None
+
+
+def read_address(root: Path) -> Address:
+    return Address.parse(find_setting(root)[2])
+
+
+def check_first_cells(root: Path) -> None:
+    if names := [notebook.name for notebook in outdated_chapters(root, read_address(root))]:
+        raise BookError(
+            f"The first cell does not match github_address in {CONFIG}: {', '.join(names)}. "
+            "Run `make address`, and commit the notebooks."
+        )
+
+
+def outdated_chapters(root: Path, address: Address) -> list[Notebook]:
+    return [
+        notebook
+        for notebook in map(Notebook.read, find_chapters(root))
+        if notebook.node.cells[0].source
+        != first_cell.committed(notebook.name, address.source).source
+    ]
+
+
+def find_setting(root: Path) -> re.Match[str]:
+    if match := SETTING.search((root / CONFIG).read_text("utf-8")):
+        return match
+    raise BookError(f'{CONFIG} has lost its github_address. Add `github_address: ""` under config.')
