@@ -51,7 +51,7 @@ def fake(monkeypatch):
         perf_counter = staticmethod(device.clock)
         get_clock_info = staticmethod(time.get_clock_info)
 
-    monkeypatch.setattr("stepwatch.measuring.sampler.time", FakeTime)
+    monkeypatch.setattr("stepwatch.measuring.clock.time", FakeTime)
     return device
 
 
@@ -59,7 +59,7 @@ def fake(monkeypatch):
 def seeded_order(monkeypatch):
     """Make the order of the rounds repeatable, for tests that count chance events."""
     shared = random.Random(0)
-    monkeypatch.setattr("stepwatch.measuring.sampler.Random", lambda: shared)
+    monkeypatch.setattr("stepwatch.measuring.runner.Random", lambda: shared)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

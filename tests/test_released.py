@@ -35,7 +35,6 @@ CLASSES = {
 }
 IN_NOTEBOOKS = {
     "inspecting.verdict": "WORDS",
-    "measuring.display": "significant",
     "measuring.errors": "relative_error",
     "measuring.memory": "saved_for_backward peak_memory_of",
     "measuring.statistics": "median_of ratio_of share_of Estimate",

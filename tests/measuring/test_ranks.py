@@ -17,7 +17,7 @@ from torch import nn
 
 import stepwatch as sw
 from stepwatch._torch import distributed
-from stepwatch.measuring import sampler
+from stepwatch.measuring import clock
 
 RANKS = 4
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's loopback")
@@ -165,7 +165,7 @@ def play(rank, folder):
     store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", store, timeout, RANKS, rank)
     own, outcomes = Rank(rank), {}
-    sampler.time = SimpleNamespace(perf_counter=lambda: own.now, get_clock_info=time.get_clock_info)
+    clock.time = SimpleNamespace(perf_counter=lambda: own.now, get_clock_info=time.get_clock_info)
     for scene in SCENES:
         own.calls = []
         try:

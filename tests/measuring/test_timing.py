@@ -84,7 +84,7 @@ def test_a_long_budget_buys_longer_blocks(fake):
     assert len(sw.measure(lambda: fake.spend(0.002), seconds=100).samples) <= 2000
 
 
-def test_close_rivals_share_a_block_size(fake):
+def test_variants_of_similar_speed_share_a_block_size(fake):
     result = sw.compare(costing(fake, a=0.00101, b=0.00099, quick=0.00001))
     assert result["a"].calls_per_block == result["b"].calls_per_block == 3
     assert result["quick"].calls_per_block == 200

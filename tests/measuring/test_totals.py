@@ -29,7 +29,7 @@ def periodic(fake, usual, period, extra):
 def test_no_winner_has_the_larger_total(costs):
     fake = SimulatedDevice()
     clock = SimpleNamespace(perf_counter=fake.clock, get_clock_info=time.get_clock_info)
-    with mock.patch("stepwatch.measuring.sampler.time", clock):
+    with mock.patch("stepwatch.measuring.clock.time", clock):
         old, new = sw.compare(
             {"old": periodic(fake, *costs[0]), "new": periodic(fake, *costs[1])}
         ).values()

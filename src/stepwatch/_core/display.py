@@ -24,7 +24,7 @@ def notebook_shell() -> Any:
 
 
 def show(thing: object) -> None:
-    """Display it richly in a notebook, and print it elsewhere."""
+    """Display an object richly in a notebook, and print it elsewhere."""
     if notebook_shell():
         from IPython.display import display
 
@@ -33,11 +33,18 @@ def show(thing: object) -> None:
         print(thing)
 
 
+def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 step" or "1,200 steps"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def significant(value: float, digits: int = DIGITS) -> str:
+    """The value to that many significant digits, with no exponent."""
     if not math.isfinite(value) or value == 0:
         return f"{value:g}"
     rounded = float(f"{value:.{digits}g}")
-    return f"{rounded:,.{max(0, digits - 1 - math.floor(math.log10(abs(rounded))))}f}"
+    decimals = digits - 1 - math.floor(math.log10(abs(rounded)))
+    return f"{rounded:,.{max(0, decimals)}f}"
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
@@ -54,8 +61,9 @@ def format_seconds(seconds: float, digits: int = DIGITS) -> str:
 
 
 def format_ratio(ratio: float, digits: int = DIGITS) -> str:
-    # Just above 1, the leading digit says nothing, so that 1.002 is as fine as 0.998.
-    return f"{significant(ratio, digits + (0.9995 <= ratio < 1.1))}×"
+    if 0.9995 <= ratio < 1.1:  # The leading 1 says nothing, and 1.002 should be as fine as 0.998.
+        digits += 1
+    return f"{significant(ratio, digits)}×"
 
 
 def format_share(share: float, digits: int = DIGITS) -> str:
@@ -89,7 +97,7 @@ def format_estimate(value: float, interval: tuple[float, float], number: Formatt
 def _digits_for(interval: tuple[float, float], number: Formatter) -> int:
     """One digit more where the usual ones would hide the interval."""
     low, high = interval
-    return DIGITS + (low < high and number(low, DIGITS) == number(high, DIGITS))
+    return DIGITS + 1 if low < high and number(low, DIGITS) == number(high, DIGITS) else DIGITS
 
 
 def badge(text: str, tone: str) -> str:
@@ -120,8 +128,8 @@ def html_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With control characters spelt out. That also restores C:\\temp, which JSON reads as a tab."""
-    return "".join(it if it.isprintable() or it in keep else ascii(it)[1:-1] for it in text)
+    """The text with its control characters spelt out, so that a terminal does not obey them."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def wrapped(text: str, indent: str = "") -> str:
@@ -133,7 +141,7 @@ def wrapped(text: str, indent: str = "") -> str:
 
 @contextlib.contextmanager
 def without_warning(start: str) -> Iterator[None]:
-    """Hide the warnings that begin so, which the user could do nothing about."""
+    """Hide the warnings that begin with `start`, which the user could do nothing about."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", start)
         yield

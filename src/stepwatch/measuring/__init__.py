@@ -1,1 +1,5 @@
-"""Clocks, statistics, results and debug switches."""
+"""`measure` and `compare`, and what they rest on.
+
+A call goes from `timing` (the two functions) to `runner` (warm-up and rounds) to `clock` (one timed
+block of calls). `statistics` and `notices` then judge the samples, and `results` presents them.
+"""

@@ -39,7 +39,7 @@ def checked_device(device: str | int | torch.device) -> torch.device:
 
 
 def accelerators_in_use(named: torch.device | None = None) -> list[torch.device]:
-    """Those that may hold queued work, unless one is named. Initialises none of them."""
+    """The accelerators that may hold queued work, or else the named device. Initialises none."""
     if named:
         return [named]
     found = []

@@ -14,6 +14,8 @@ import numpy as np
 import scipy
 import torch
 
+from stepwatch._core.display import counted
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -28,7 +30,7 @@ class Machine:
     @property
     def hardware(self) -> str:
         """The kind of hardware: the accelerator if there is one, or else the CPU."""
-        return self.accelerator or f"{self.cpu}, {self.cores} core{'s' * (self.cores != 1)}"
+        return self.accelerator or f"{self.cpu}, {counted(self.cores, 'core')}"
 
 
 def describe_machine(device: torch.device) -> Machine:
@@ -42,9 +44,8 @@ def describe_machine(device: torch.device) -> Machine:
     accelerator = None
     if device.type == "cuda":
         accelerator = torch.cuda.get_device_name(device)
-        versions["rocm" if torch.version.hip else "cuda"] = str(
-            torch.version.hip or torch.version.cuda
-        )
+        toolkit = "rocm" if torch.version.hip else "cuda"
+        versions[toolkit] = str(torch.version.hip or torch.version.cuda)
     elif device.type != "cpu":
         accelerator = f"{cpu_name()} ({device.type})"
     return Machine(cpu_name(), usable_cores(), torch.get_num_threads(), accelerator, versions)
@@ -67,7 +68,8 @@ def cpu_quota(root: Path = Path("/")) -> float:
         for files in (*version_2, version_1):
             with contextlib.suppress(OSError, ValueError):  # There is no such file, or no limit.
                 quota, period = (int(word) for file in files for word in file.read_text().split())
-                quotas += [quota / period] * (quota > 0)
+                if quota > 0:
+                    quotas.append(quota / period)
     return min(quotas)
 
 

@@ -41,29 +41,29 @@ def peak_memory_of(fn: Callable[[], object]) -> int:
     exist on a CPU too, and need no reset of a counter that the caller may be watching.
     """
     check_no_profiler()
-    blocks = allocations_of(fn)
-    on_accelerator = [block for block in blocks if block.device.type != "cpu"]
-    if not any(block.alloc_size > 0 for block in on_accelerator):
-        return _peak_of([block for block in blocks if block.device.type == "cpu"])
-    devices = {block.device for block in on_accelerator}
-    return sum(_peak_of([b for b in on_accelerator if b.device == device]) for device in devices)
+    events = allocations_of(fn)
+    used = {event.device for event in events if event.alloc_size > 0}
+    devices = {device for device in used if device.type != "cpu"} or used
+    return sum(_peak_of([event for event in events if event.device == each]) for each in devices)
 
 
-def _peak_of(blocks: list[Any]) -> int:
+def _peak_of(events: list[Any]) -> int:
+    """The peak on one device, from its allocations and frees in order."""
     alive: set[int] = set()
     total = peak = 0
-    older = blocks[0].total_allocated - blocks[0].alloc_size if blocks else 0
-    for block in blocks:
-        if block.alloc_size > 0:
-            alive.add(block.ptr)
-            total += block.alloc_size
-            # On CUDA the profiler can leave frees out, so take the allocator's own total.
-            peak = max(peak, total if block.device.type == "cpu" else block.total_allocated - older)
-        elif block.ptr in alive:
-            alive.remove(block.ptr)
-            total += block.alloc_size
+    preexisting = events[0].total_allocated - events[0].alloc_size if events else 0
+    for event in events:
+        if event.alloc_size > 0:
+            alive.add(event.ptr)
+            total += event.alloc_size
+            if event.device.type != "cpu":  # The profiler can leave CUDA's frees out.
+                total = event.total_allocated - preexisting
+            peak = max(peak, total)
+        elif event.ptr in alive:
+            alive.remove(event.ptr)
+            total += event.alloc_size
         else:  # Freeing what was there before the call earns no credit.
-            older += block.alloc_size
+            preexisting += event.alloc_size
     return peak
 
 

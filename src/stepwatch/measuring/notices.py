@@ -1,4 +1,4 @@
-"""What may have spoiled a measurement, and what to do about it."""
+"""The warnings that a result carries: what may have spoiled it, and what to do about that."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,18 +8,18 @@ import numpy as np
 from scipy import stats
 
 from stepwatch._core.display import format_ratio, format_seconds
-from stepwatch.measuring.budget import Budget
-from stepwatch.measuring.sampler import Subject
+from stepwatch.measuring.clock import TimedFunction
+from stepwatch.measuring.options import Budget
 from stepwatch.measuring.statistics import MIN_SAMPLES, Speedup, verdict_of
 from stepwatch.measuring.switches import Switches
 
 # A trend is reported when it is both this large and this unlikely to be chance.
 TREND_RATIO = 1.1
 TREND_P_VALUE = 0.001
-FEWEST_FOR_A_TREND = 5  # samples at each end
+MIN_TREND_SAMPLES = 5  # at each end
 # Beyond this ratio of mean to median, the median no longer predicts the total time.
 SPIKE_RATIO = 1.25
-SWITCHES = {
+SWITCH_NOTICES = {
     "anomaly": (
         "Anomaly mode is on, which slows every operator that records a gradient.",
         "Call stepwatch.set_debug(False), and look for set_detect_anomaly(True) in the code that "
@@ -60,11 +60,12 @@ def merged(notices: Iterable[Notice]) -> tuple[Notice, ...]:
     messages: dict[tuple[str, str], list[str]] = {}
     for notice in dict.fromkeys(notices):
         messages.setdefault((notice.kind, notice.remedy), []).append(notice.message)
-    return tuple(Notice(kind, " ".join(said), remedy) for (kind, remedy), said in messages.items())
+    return tuple(Notice(kind, " ".join(text), remedy) for (kind, remedy), text in messages.items())
 
 
 def switch_notices(states: Sequence[Switches]) -> Iterator[Notice]:
-    for name, (message, remedy) in SWITCHES.items():
+    """A notice for each debug switch that was on in any of these states."""
+    for name, (message, remedy) in SWITCH_NOTICES.items():
         for value in sorted({getattr(state, name) for state in states} - {False, None}):
             yield Notice(name.replace("_", "-"), message.format(value), remedy)
 
@@ -74,9 +75,9 @@ def few_samples_notices(rounds: int, sampling_seconds: float, budget: Budget) ->
         return
     needed = MIN_SAMPLES * sampling_seconds / rounds
     remedy = f"Pass seconds={math.ceil(2 * needed)} or more."
-    if math.isfinite(budget.limit):
+    if math.isfinite(budget.max_seconds):
         remedy = (
-            f"The default budget stretches to {budget.limit:g} s at most. Pass "
+            f"The default budget stretches to {budget.max_seconds:g} s at most. Pass "
             f"min_rounds={MIN_SAMPLES}, and the rounds will take about {math.ceil(needed)} s."
         )
     yield Notice(
@@ -86,29 +87,30 @@ def few_samples_notices(rounds: int, sampling_seconds: float, budget: Budget) ->
     )
 
 
-def subject_notices(subject: Subject) -> Iterator[Notice]:
-    who = "the function" if subject.name is None else repr(subject.name)
-    if subject.changed_settings:
+def function_notices(function: TimedFunction) -> Iterator[Notice]:
+    """What one function did to the global settings, and how its time changed during the run."""
+    label = "the function" if function.name is None else repr(function.name)
+    if function.changed_settings:
         yield Notice(
             "settings",
-            f"Calling {who} changes {' and '.join(subject.changed_settings)}. That was undone "
+            f"Calling {label} changes {' and '.join(function.changed_settings)}. That was undone "
             "after each block, and the cost of changing it is part of the time.",
             "Change it outside the function; compare() takes contexts= for this.",
         )
-    if subject.slowed_from is not None:
+    if function.time_before_slowdown is not None:
         yield Notice(
             "drift",
-            f"The time of {who} was {format_seconds(subject.slowed_from)} at first and then "
-            "jumped, so the measurement began again.",
+            f"The time of {label} was {format_seconds(function.time_before_slowdown)} at first "
+            "and then jumped, so the measurement began again.",
             "The result is for the later calls. Look for a queue or a cache that ran out.",
         )
-    samples = np.asarray(subject.samples)
-    if trend := _trend_notice(samples, who):
+    samples = np.asarray(function.samples)
+    if trend := _trend_notice(samples, label):
         yield trend
     if len(samples) >= MIN_SAMPLES and samples.mean() > SPIKE_RATIO * np.median(samples):
         yield Notice(
             "spikes",
-            f"Some blocks of {who} were very slow: the mean is "
+            f"Some blocks of {label} were very slow: the mean is "
             f"{format_ratio(samples.mean() / np.median(samples))} the median.",
             "If the code does extra work every so often, pass a block_seconds= that spans "
             "several periods. If not, another program is taking the machine.",
@@ -116,6 +118,7 @@ def subject_notices(subject: Subject) -> Iterator[Notice]:
 
 
 def totals_notices(name: str, found: Speedup, totals: float, margin: float) -> Iterator[Notice]:
+    """Explain a verdict that was withheld. `totals` is the speed-up by the total times."""
     if found.verdict != verdict_of(found.interval, margin):
         yield Notice(
             "totals",
@@ -126,34 +129,36 @@ def totals_notices(name: str, found: Speedup, totals: float, margin: float) -> I
         )
 
 
-def _trend_notice(samples: np.ndarray, who: str) -> Notice | None:
-    if len(samples) < 3 * FEWEST_FOR_A_TREND:
+def _trend_notice(samples: np.ndarray, label: str) -> Notice | None:
+    if len(samples) < 3 * MIN_TREND_SAMPLES:
         return None
     early, middle, late = np.array_split(samples, 3)
-    opening = samples[: max(FEWEST_FOR_A_TREND, len(samples) // 10)]
+    opening = samples[: max(MIN_TREND_SAMPLES, len(samples) // 10)]
     end = format_seconds(float(np.median(late)))
-    settled = not (
-        _slower(middle, late, TREND_RATIO**0.5) or _slower(late, middle, TREND_RATIO**0.5)
-    )
-    if settled and _slower(opening, np.concatenate([middle, late])):
+    has_settled = not _differ(middle, late, math.sqrt(TREND_RATIO))
+    if has_settled and _is_slower(opening, np.concatenate([middle, late]), TREND_RATIO):
         return Notice(
             "warm-up",
-            f"The time of {who} began at {format_seconds(float(np.median(opening)))} and then "
+            f"The time of {label} began at {format_seconds(float(np.median(opening)))} and then "
             f"settled at {end}.",
             "Either warm-up had not finished, or the machine was busy at first. Call it until it "
             "settles before measuring, or raise seconds=, which also lengthens the warm-up.",
         )
-    if _slower(early, late) or _slower(late, early):
+    if _differ(early, late, TREND_RATIO):
         return Notice(
             "drift",
-            f"The time of {who} drifted from {format_seconds(float(np.median(early)))} to {end}.",
+            f"The time of {label} drifted from {format_seconds(float(np.median(early)))} to {end}.",
             "Check for other programs, heat, a long warm-up, and state that grows with each call. "
             "Drift that all variants share cancels in a speed-up.",
         )
     return None
 
 
-def _slower(these: np.ndarray, those: np.ndarray, ratio: float = TREND_RATIO) -> bool:
+def _differ(these: np.ndarray, those: np.ndarray, ratio: float) -> bool:
+    return _is_slower(these, those, ratio) or _is_slower(those, these, ratio)
+
+
+def _is_slower(these: np.ndarray, those: np.ndarray, ratio: float) -> bool:
     if np.median(these) <= ratio * np.median(those):
         return False
     # A handful of samples cannot reach a small p-value, however far apart the two sets lie.

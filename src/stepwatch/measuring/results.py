@@ -34,7 +34,8 @@ class Timing(reports.Report):
         """The median of ``device_samples``, or None."""
         return median(self.device_samples) if self.device_samples else None
 
-    def _options(self) -> dict[str, str]:
+    def _extras(self) -> dict[str, str]:
+        """The figures that were asked for besides the time, as text under their labels."""
         shown = {}
         if self.device_median is not None:
             shown["by CUDA events"] = display.format_seconds(self.device_median)
@@ -65,12 +66,12 @@ class Measurement(Timing, Saveable):
 
     def _body(self) -> str:
         time = display.format_estimate(self.median, self.interval, display.format_seconds)
-        options = (f"; {name}: {value}" for name, value in self._options().items())
-        return f"Per call: {time}{''.join(options)}"
+        extras = (f"; {name}: {value}" for name, value in self._extras().items())
+        return f"Per call: {time}{''.join(extras)}"
 
     def _footer(self) -> str:
-        blocks, calls = _count(len(self.samples), "block"), _count(self.calls_per_block, "call")
-        return f"{blocks} of {calls}, {self.where}"
+        blocks = display.counted(len(self.samples), "block")
+        return f"{blocks} of {display.counted(self.calls_per_block, 'call')}, {self.where}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,29 +127,28 @@ class Comparison(reports.Lookup[str, Variant], Saveable):
         """Draw each speed-up and its interval against the band that counts as the same."""
         from stepwatch.measuring import figures
 
-        rivals = {name: Speedup(it.speedup, it.interval, it.verdict) for name, it in self.items()}
-        del rivals[self.baseline]
-        return figures.speedups(rivals, self.baseline, self.margin, ax)
+        speedups = {
+            name: Speedup(variant.speedup, variant.interval, variant.verdict)
+            for name, variant in self.items()
+            if name != self.baseline
+        }
+        return figures.speedups(speedups, self.baseline, self.margin, ax)
 
     def _body(self) -> str:
-        options = self[self.baseline]._options()
-        rows = [["variant", "per call", *options, "speed-up", "95% interval", "verdict"]]
+        extras = self[self.baseline]._extras()
+        rows = [["variant", "per call", *extras, "speed-up", "95% interval", "verdict"]]
         for name, variant in self.items():
             judgement = [
                 display.format_value(variant.speedup, variant.interval, display.format_ratio),
                 display.format_interval(variant.interval, display.format_ratio),
                 reports.verdict(variant.verdict),
             ]
-            rows.append(
-                [name, display.format_seconds(variant.median), *variant._options().values()]
-            )
-            rows[-1] += ["", "", "baseline"] if name == self.baseline else judgement
+            if name == self.baseline:
+                judgement = ["", "", "baseline"]
+            time = display.format_seconds(variant.median)
+            rows.append([name, time, *variant._extras().values(), *judgement])
         return reports.table(rows)
 
     def _footer(self) -> str:
-        rounds = _count(len(self[self.baseline].samples), "round")
+        rounds = display.counted(len(self[self.baseline].samples), "round")
         return f"{rounds} in random order, margin {100 * self.margin:g}%, {self.where}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -12,9 +12,9 @@ from scipy import stats
 CONFIDENCE = 0.95
 # Five samples all fall on one side of their median 1 time in 16, which is more than 5%.
 MIN_SAMPLES = 6
-# Neighbouring samples share the machine's mood. The medians of this many stretches do far less.
-STRETCHES = 10
-STANDARD_ERRORS = 2
+# Neighbouring samples are correlated. The medians of this many parts of a run are far less so.
+SERIES_PARTS = 10
+STANDARD_ERRORS = 2  # by which total times must differ to overrule a verdict of "same"
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
@@ -48,12 +48,13 @@ def median_of(samples: ArrayLike) -> Estimate:
 
 def median_of_series(samples: Sequence[float]) -> Estimate:
     """The median of samples taken one after another, with an interval that allows for drift."""
-    plain = median_of(samples)
-    if len(samples) < 2 * STRETCHES:
-        return plain
-    stretches = np.array_split(np.asarray(samples), STRETCHES)
-    low, high = median_of([np.median(stretch) for stretch in stretches]).interval
-    return Estimate(plain.value, (min(low, plain.interval[0]), max(high, plain.interval[1])))
+    independent = median_of(samples)
+    if len(samples) < 2 * SERIES_PARTS:
+        return independent
+    parts = np.array_split(np.asarray(samples), SERIES_PARTS)
+    low, high = median_of([np.median(part) for part in parts]).interval
+    interval = min(low, independent.interval[0]), max(high, independent.interval[1])
+    return Estimate(independent.value, interval)
 
 
 def ratio_of(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
@@ -82,7 +83,7 @@ def verdict_of(interval: tuple[float, float], margin: float) -> Verdict:
 
 
 def speedup_of(baseline: Sequence[float], samples: Sequence[float], margin: float) -> Speedup:
-    """From paired samples. A verdict on the usual block stands only if the totals allow it."""
+    """The median speed-up of paired samples, with no verdict if their totals contradict it."""
     ratio, totals = ratio_of(baseline, samples), sum(baseline) / sum(samples)
     verdict = verdict_of(ratio.interval, margin)
     if verdict == "same":

@@ -131,6 +131,7 @@ class set_debug:
 
     @staticmethod
     def _run_only(recorder: Any) -> None:
+        """Stop the profiler or emit_nvtx that this class has started, and start `recorder`."""
         if recorder is set_debug._running:
             return
         running, set_debug._running = set_debug._running, None

@@ -1,4 +1,4 @@
-"""`measure` and `compare`: check the request, run the sampler, and build the result."""
+"""`measure` and `compare`: check the request, run the functions, and build the result."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -7,13 +7,16 @@ from statistics import median
 import torch
 
 from stepwatch._core.arguments import check_function, check_margin
+from stepwatch._core.display import counted
 from stepwatch._torch.generators import preserved_randomness
 from stepwatch.measuring import notices, statistics
-from stepwatch.measuring.budget import Budget
+from stepwatch.measuring.clock import Context, TimedFunction
 from stepwatch.measuring.devices import Device
 from stepwatch.measuring.machine import Machine, describe_machine
+from stepwatch.measuring.options import Budget, Options
 from stepwatch.measuring.results import Comparison, Measurement, Timing, Variant
-from stepwatch.measuring.sampler import Context, Options, Sampler, Subject
+from stepwatch.measuring.runner import Runner
+from stepwatch.measuring.switches import active_switches
 
 Variants = Mapping[str, Callable[[], object]]
 
@@ -59,7 +62,7 @@ def measure(
     check_function(fn, "fn")
     budget = Budget.of(seconds, min_rounds, default=1.0)
     options = Options(budget, device, synchronize, block_seconds, device_time, peak_memory, ranks)
-    [timing], where, machine = _time([Subject(None, fn)], options)
+    [timing], where, machine = _run([TimedFunction(None, fn)], options)
     interval = statistics.median_of_series(timing.samples).interval
     return Measurement(**vars(timing), interval=interval, where=where, machine=machine)
 
@@ -104,59 +107,58 @@ def compare_with(
     options: Options, variants: Variants, margin: float, contexts: Mapping[str, Context] | None
 ) -> Comparison:
     """`compare`, for a helper that has a default budget of its own."""
-    subjects = _subjects(variants, {} if contexts is None else contexts)
+    functions = _checked_variants(variants, {} if contexts is None else contexts)
     check_margin(margin)
-    timings, where, machine = _time(subjects, options)
+    timings, where, machine = _run(functions, options)
     baseline = timings[0]
     results = {}
     for name, timing in zip(variants, timings, strict=True):
         speedup = statistics.speedup_of(baseline.samples, timing.samples, margin)
         if timing is baseline:
             speedup = statistics.Speedup(1.0, (1.0, 1.0), "same")
-        more = notices.totals_notices(name, speedup, baseline.mean / timing.mean, margin)
-        own = replace(timing, notices=(*timing.notices, *more))
-        results[name] = Variant(**vars(own), **vars(speedup))
+        withheld = notices.totals_notices(name, speedup, baseline.mean / timing.mean, margin)
+        timing = replace(timing, notices=(*timing.notices, *withheld))
+        results[name] = Variant(**vars(timing), **vars(speedup))
     merged = notices.merged(notice for variant in results.values() for notice in variant.notices)
     return Comparison(results, next(iter(variants)), margin, merged, where, machine)
 
 
-def _time(subjects: Sequence[Subject], options: Options) -> tuple[list[Timing], str, Machine]:
-    sampler = Sampler(subjects, options)
+def _run(functions: Sequence[TimedFunction], options: Options) -> tuple[list[Timing], str, Machine]:
+    """Return each function's timing, in words what the clock waited for, and the machine."""
+    runner, switches_before = Runner(functions, options), active_switches()
     with preserved_randomness():
-        sampler.run()
+        runner.run()
 
+    rounds, devices = len(functions[0].samples), runner.clock.devices
     shared = (
-        *notices.switch_notices(sampler.switches),
-        *notices.few_samples_notices(
-            len(subjects[0].samples), sampler.sampling_seconds, options.budget
-        ),
+        *notices.switch_notices([switches_before, active_switches()]),
+        *notices.few_samples_notices(rounds, runner.sampling_seconds, options.budget),
     )
     timings = [
         Timing(
-            median=median(subject.samples),
-            samples=tuple(subject.samples),
-            calls_per_block=subject.calls,
-            first_call=subject.first_call,
-            device_samples=tuple(subject.device_samples),
-            peak_memory=subject.peak_memory,
-            notices=(*shared, *notices.subject_notices(subject)),
+            median=median(function.samples),
+            samples=tuple(function.samples),
+            calls_per_block=function.calls_per_block,
+            first_call=function.first_call,
+            device_samples=tuple(function.device_samples),
+            peak_memory=function.peak_memory,
+            notices=(*shared, *notices.function_notices(function)),
         )
-        for subject in subjects
+        for function in functions
     ]
-    machine = describe_machine(sampler.devices[0] if sampler.devices else torch.device("cpu"))
-    if (synchronize := options.synchronize) is not None:
-        where = f"waiting with {getattr(synchronize, '__qualname__', 'a custom function')}"
+    machine = describe_machine(devices[0] if devices else torch.device("cpu"))
+    if options.synchronize is not None:
+        where = f"waiting with {getattr(options.synchronize, '__qualname__', 'a custom function')}"
     elif machine.accelerator:
-        where = f"waiting for {' and '.join(map(str, sampler.devices))} ({machine.accelerator})"
+        where = f"waiting for {' and '.join(map(str, devices))} ({machine.accelerator})"
     else:
-        threads = "1 thread" if machine.threads == 1 else f"{machine.threads} threads"
-        where = f"on the CPU ({machine.cpu}, {threads})"
-    if sampler.team.ranks:
-        where += f", on the slowest of {len(sampler.team.ranks)} ranks"
+        where = f"on the CPU ({machine.cpu}, {counted(machine.threads, 'thread')})"
+    if runner.group.ranks:
+        where += f", on the slowest of {len(runner.group.ranks)} ranks"
     return timings, where, machine
 
 
-def _subjects(variants: Variants, contexts: Mapping[str, Context]) -> list[Subject]:
+def _checked_variants(variants: Variants, contexts: Mapping[str, Context]) -> list[TimedFunction]:
     example = 'such as {"old": f, "new": g}'
     if not isinstance(variants, Mapping):
         raise TypeError(f"variants must be a dict, {example}, not a {type(variants).__name__}.")
@@ -171,14 +173,14 @@ def _subjects(variants: Variants, contexts: Mapping[str, Context]) -> list[Subje
         check_function(fn, f"The variant {name!r}")
     if not isinstance(contexts, Mapping):
         raise TypeError('contexts must be a dict, such as {"new": torch.no_grad}.')
-    subjects = {name: Subject(name, fn) for name, fn in variants.items()}
+    functions = {name: TimedFunction(name, fn) for name, fn in variants.items()}
     for name, context in contexts.items():
-        if name not in subjects:
+        if name not in functions:
             raise ValueError(f"contexts names {name!r}, but the variants are {list(variants)}.")
         if not callable(context) or hasattr(type(context), "__enter__"):
             raise TypeError(
                 f"The context for {name!r} must be a function that makes a new context manager "
                 "for each block. Put `lambda:` in front of it."
             )
-        subjects[name].context = context
-    return list(subjects.values())
+        functions[name].context = context
+    return list(functions.values())

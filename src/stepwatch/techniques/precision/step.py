@@ -18,7 +18,7 @@ from stepwatch._torch.modules import borrowed_modules, eagerly
 from stepwatch._torch.trees import tensors_in
 from stepwatch.measuring.errors import relative_error
 from stepwatch.measuring.memory import saved_for_backward
-from stepwatch.measuring.team import Team
+from stepwatch.measuring.ranks import RankGroup
 from stepwatch.techniques.calling import LossFunction, checked_model, outputs_of, own_loss
 from stepwatch.techniques.precision.support import support_of
 from stepwatch.techniques.precision.switch import MODES, precision
@@ -139,9 +139,9 @@ class Step:
         return outputs, gradients
 
     def examine(
-        self, mode: str, exact: tuple[list[Tensor], list[Tensor]], team: Team
+        self, mode: str, exact: tuple[list[Tensor], list[Tensor]], group: RankGroup
     ) -> ModeResult:
-        """The mode's errors and memory. An overflow on any rank of the team counts on all."""
+        """The mode's errors and memory. An overflow on any rank of the group counts on all."""
         result = ModeResult(support_of(mode, self.device))
         scale = FIRST_SCALE if mode == "fp16" else 1.0
         try:
@@ -149,7 +149,7 @@ class Step:
                 saved = saved_for_backward(self.forward, ignoring=self._weights)
                 while True:
                     outputs, gradients = self.values(scale)
-                    outputs_overflow, gradients_overflow = team.largest(
+                    outputs_overflow, gradients_overflow = group.all_max(
                         _overflowed(outputs, exact[0]), not _finite(gradients)
                     )
                     if scale == 1 or outputs_overflow or not gradients_overflow:

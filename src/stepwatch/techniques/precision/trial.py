@@ -9,11 +9,10 @@ import torch
 from torch import nn
 
 from stepwatch._core.arguments import check_margin
-from stepwatch.measuring.budget import Budget
 from stepwatch.measuring.notices import Notice
-from stepwatch.measuring.sampler import Options
+from stepwatch.measuring.options import Budget, Options
+from stepwatch.measuring.ranks import RankGroup
 from stepwatch.measuring.statistics import speedup_of
-from stepwatch.measuring.team import Team
 from stepwatch.measuring.timing import compare_with
 from stepwatch.techniques.calling import LossFunction
 from stepwatch.techniques.precision.step import Step
@@ -61,15 +60,17 @@ def compare_precision(
     step = Step(model, loss_fn, inputs, targets)
     with torch.inference_mode(False), torch.enable_grad():
         # A model may communicate by itself, as SyncBatchNorm and a gathered contrastive loss do.
-        with Team() as team:
+        with RankGroup() as group:
             exact = step.in_float64()
-            team.form_if_communicated()
+            group.join_if_communicated()
             names = dict.fromkeys([*BASELINES, *modes])
-            results = {mode: step.examine(mode, exact, team) for mode in names}
+            results = {mode: step.examine(mode, exact, group) for mode in names}
             timed = [
-                mode for mode in results if all(team.gather(_can_be_timed(mode, results[mode])))
+                mode
+                for mode in results
+                if all(group.all_gather(_can_be_timed(mode, results[mode])))
             ]
-        options = Options(budget, step.device, ranks=team.ranks or None)
+        options = Options(budget, step.device, ranks=group.ranks or None)
         with step.borrowed():
             passes = {mode: partial(step.run, results[mode].loss_scale) for mode in timed}
             contexts = {mode: partial(step.entered, mode) for mode in timed}

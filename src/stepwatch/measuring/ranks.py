@@ -1,4 +1,4 @@
-"""The ranks of a distributed job that measure together, and how they agree on their calls."""
+"""Keeping the ranks of a distributed job in step while they measure together."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from stepwatch._torch import distributed
 
 # A waiting rank sleeps for this share of its wait so far, so it wakes soon after the last arrives.
 SLEEP_SHARE = 0.02
-LONGEST_SLEEP = 0.01
+MAX_SLEEP_SECONDS = 0.01
 
 
 def checked_ranks(ranks: Iterable[int]) -> tuple[int, ...]:
@@ -36,10 +36,10 @@ def checked_ranks(ranks: Iterable[int]) -> tuple[int, ...]:
     return tuple(listed)
 
 
-class Team:
+class RankGroup:
     """The ranks that must make the same calls, because those calls communicate.
 
-    Unless its ranks are given, a team is this process alone until it is seen to communicate. So
+    Unless its ranks are given, the group is this process alone until it is seen to communicate. So
     one rank can still time something while the others get on with their work.
 
     The ranks talk through the job's store. A collective of ours would need a device under NCCL,
@@ -48,29 +48,30 @@ class Team:
 
     def __init__(self, ranks: Iterable[int] | None = None) -> None:
         self.ranks: tuple[int, ...] = ()  # empty while this process is alone
-        self.is_watching = False
-        self._given = None if ranks is None else checked_ranks(ranks)
-        self._watch = contextlib.ExitStack()
-        self._collectives: dict[Any, int] = {}
-        self._messaged: set[Any] = set()
-        self._turn = 0
+        self.is_detecting = False
+        self._given_ranks = None if ranks is None else checked_ranks(ranks)
+        self._detection = contextlib.ExitStack()
+        self._collectives_before: dict[Any, int] = {}
+        self._messaged_groups: set[Any] = set()
+        self._exchanges = 0
 
     def __enter__(self) -> Self:
-        if self._given is not None:
-            if len(self._given) > 1:
-                self._form(self._given)
+        if self._given_ranks is not None:
+            if len(self._given_ranks) > 1:
+                self._join(self._given_ranks)
         elif groups := distributed.groups_of_several():
-            self._collectives = {group: distributed.collectives_on(group) for group in groups}
-            self._watch.enter_context(distributed.noting_messages(self._messaged))
-            self.is_watching = True
+            for group in groups:
+                self._collectives_before[group] = distributed.collectives_on(group)
+            self._detection.enter_context(distributed.noting_messages(self._messaged_groups))
+            self.is_detecting = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._watch.close()
+        self._detection.close()
         if error is not None:
             # The store may be what failed, and the first error is the one to show.
             with contextlib.suppress(RuntimeError):
-                self.form_if_communicated()
+                self.join_if_communicated()
                 if self.ranks:
                     failure = f"Rank {self._rank} raised {type(error).__name__}: {error}"
                     self._store.compare_set("failure", "", failure)
@@ -79,45 +80,54 @@ class Team:
             if self._rank == 0:  # It may host the store, which would go when its script ends.
                 self._wait_for("left")
 
-    def form_if_communicated(self) -> bool:
+    def join_if_communicated(self) -> bool:
         """Join the ranks that this one has communicated with. True if that has just happened."""
-        if not self.is_watching:
+        if not self.is_detecting:
             return False
-        groups, partners = [], set[int]()
+        memberships, partners = [], set[int]()
         for group in distributed.groups_of_several():
             members = dist.get_process_group_ranks(group)
-            groups.append(members)
-            collectives = distributed.collectives_on(group) - self._collectives.get(group, 0)
-            if collectives or group in self._messaged:
+            memberships.append(members)
+            before = self._collectives_before.get(group, 0)
+            if distributed.collectives_on(group) != before or group in self._messaged_groups:
                 partners.update(members)
         if not partners:
             return False
         # A rank in two groups ties together the ranks of both, and their other partners too.
-        smallest = min((members for members in groups if partners <= set(members)), key=len)
-        self._watch.close()
-        self.is_watching = False
-        self._form(tuple(sorted(smallest)))
+        smallest = min((members for members in memberships if partners <= set(members)), key=len)
+        self._detection.close()
+        self.is_detecting = False
+        self._join(tuple(sorted(smallest)))
         return True
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Each rank's value, in the order of the ranks. It must be one that JSON can hold."""
         if not self.ranks:
             return [value]
-        self._turn += 1
-        if self._turn > 2:  # Every rank has read that one, since it has written the next.
-            self._store.delete_key(f"{self._turn - 2}/{self._rank}")
-        self._store.set(f"{self._turn}/{self._rank}", json.dumps(value))
-        keys = self._wait_for(str(self._turn))
+        self._exchanges += 1
+        if self._exchanges > 2:  # Every rank has read that value, since it has written the next.
+            self._store.delete_key(f"{self._exchanges - 2}/{self._rank}")
+        self._store.set(f"{self._exchanges}/{self._rank}", json.dumps(value))
+        keys = self._wait_for(str(self._exchanges))
         return [json.loads(text) for text in self._store.multi_get(keys)]
 
-    def largest(self, *values: float) -> list[float]:
+    def all_max(self, *values: float) -> list[float]:
         """For each of the values, the largest that any rank has."""
-        return [max(column) for column in zip(*self.gather(values), strict=True)]
+        return [max(column) for column in zip(*self.all_gather(values), strict=True)]
 
-    def _form(self, ranks: tuple[int, ...]) -> None:
+    def check_same(self, argument: str, value: Any) -> None:
+        """Raise on every rank unless all were given the same value for this argument."""
+        values = self.all_gather(value)
+        if any(other != values[0] for other in values):
+            raise ValueError(
+                f"Ranks {list(self.ranks)} measure together, and differ in their {argument}: "
+                f"{values}. Pass the same arguments on each."
+            )
+
+    def _join(self, ranks: tuple[int, ...]) -> None:
         store, self._rank = distributed.default_store(), dist.get_rank()
-        name = f"stepwatch/team/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
-        # Each rank counts the times that this team has formed, so each time has keys of its own.
+        name = f"stepwatch/ranks/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
+        # Each rank counts the times that this group has formed, so each time has its own keys.
         number = store.add(f"{name}/formed/{self._rank}", 1)
         self._store = dist.PrefixStore(f"{name}/{number}", store)
         self._timeout = store.timeout.total_seconds()
@@ -144,5 +154,5 @@ class Team:
                     f"not answer within the job's timeout of {self._timeout:g} s. Measure on all "
                     "of them, or pass ranks= with those that take part."
                 )
-            time.sleep(min(SLEEP_SHARE * waited, LONGEST_SLEEP))
+            time.sleep(min(SLEEP_SHARE * waited, MAX_SLEEP_SECONDS))
         return keys
