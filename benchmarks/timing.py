@@ -11,7 +11,6 @@ import random
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,9 +22,7 @@ import stepwatch as sw
 from stepwatch._core.display import format_estimate, format_ratio
 from stepwatch.measuring.machine import describe_machine
 from stepwatch.measuring.statistics import Estimate, ratio_of, verdict_of
-
-sys.path.append(str(Path(__file__).resolve().parents[1]))  # for the chapters' code
-from book._tools.cells import load_cells
+from stepwatch.teaching.neighbour import noisy_neighbour
 
 SECONDS = 2.0
 MARGIN = 0.02
@@ -72,9 +69,9 @@ def verdict_rates(work: Callable[[int], Work], trials: int, label: str) -> pd.Da
     for trial in range(trials):
         print(f"\r{label}: trial {trial + 1} of {trials}", end="", file=sys.stderr)
         for tool, count in random.sample(cases, len(cases)):
-            low, high = interval = tools[tool](work(BASELINE_PRODUCTS), work(count)).interval
+            low, high = tools[tool](work(BASELINE_PRODUCTS), work(count)).interval
             covered = low <= BASELINE_PRODUCTS / count <= high
-            verdict = verdict_of(interval, MARGIN)
+            verdict = verdict_of((low, high), MARGIN)
             if count == BASELINE_PRODUCTS:
                 outcomes = {
                     "identical: a winner": verdict in ("faster", "slower"),
@@ -119,7 +116,7 @@ def main() -> None:
     print(describe_machine(DEVICE))
     loads: dict[str, contextlib.AbstractContextManager[object]] = {
         "quiet": contextlib.nullcontext(),
-        "bursty load": load_cells("02", "noisy-neighbour").noisy_neighbour(burst_seconds=0.1),
+        "bursty load": noisy_neighbour(burst_seconds=0.1),
     }
     tables = {}
     for label, load in loads.items():
@@ -135,8 +132,8 @@ def main() -> None:
     }
     for name, fn in functions.items():
         ratio = median_agreement(fn, min(trials, 20))
-        said = format_estimate(ratio.value, ratio.interval, format_ratio)
-        print(f"measure / Timer, quiet, {name}: {said}")
+        summary = format_estimate(ratio.value, ratio.interval, format_ratio)
+        print(f"measure / Timer, quiet, {name}: {summary}")
 
 
 if __name__ == "__main__":

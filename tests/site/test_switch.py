@@ -96,13 +96,13 @@ EDITS = [
     ("honest-timer", "partial(forward, x))", "partial(forward, x, layers=6))"),
     ("start", ", stream\nfrom stepwatch.teaching.timeline", "\nimport stream\nfrom stream"),
 ]
-# That run imported the stream model, which the chapter now holds in its own cells.
+# That run used these names, which the stream model's module no longer has.
 STREAM = """
-from book._tools.cells import load_cells
+from stepwatch.teaching.stream import StreamModel
+from stepwatch.teaching.timeline import Timeline
 
-cells = load_cells("01", "stream-model", "timeline")
-NAME, Timeline = "the stream model", cells.Timeline
-cuda_or_model = lambda: (cells.torch.cuda, cells.torch.cuda.put)
+NAME, model = "the stream model", StreamModel()
+cuda_or_model = lambda: (model, model.put)
 """
 MARKED = ["figure-launch-timeline", "figure-launch-and-run", "claim-run-exceeds-launch"]
 ATTACK = '<img src=x onerror="document.title=1">\n\n```{raw} html\n<script>x()</script>\n```\n\n'

@@ -16,6 +16,7 @@ from book._tools.checkout import ROOT, find_chapters
 from book._tools.evidence.notebook import Notebook
 from stepwatch.teaching import traces
 from stepwatch.teaching.exercises import all_judges, check
+from stepwatch.teaching.stream import StreamModel, torch_on
 
 # For each exercise: a change to its solution, and words from the hint that it should earn.
 MISTAKES = {
@@ -397,6 +398,16 @@ def test_a_mistake_earns_its_hint(name, old, new, hint):
 @pytest.mark.parametrize(("name", "old", "new"), OTHER_ANSWERS)
 def test_another_right_answer_passes(name, old, new):
     assert feedback_on_changed(name, old, new).status == "right"
+
+
+def test_a_wait_for_the_stream_model_counts_as_a_wait():
+    with contextlib.closing(StreamModel()) as model:
+        cuda = torch_on(model).cuda
+
+        def mean_loss(step, batches):
+            return [(step(batch), cuda.synchronize()) for batch in batches]
+
+        assert "do not synchronize" in check("mean-loss", mean_loss).message
 
 
 def test_the_result_of_a_shuffle_is_pointed_out():

@@ -1,10 +1,8 @@
 import psutil
 import pytest
 
-from book._tools.cells import load_cells
 from stepwatch.measuring.machine import usable_cores
-
-noisy_neighbour = load_cells("02", "noisy-neighbour").noisy_neighbour
+from stepwatch.teaching.neighbour import noisy_neighbour
 
 
 def test_no_process_outlives_an_interrupted_block():

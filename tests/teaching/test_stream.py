@@ -6,24 +6,27 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 import stepwatch as sw
-from book._tools.cells import load_cells
-
-
-@pytest.fixture(scope="module")
-def cells():
-    cells = load_cells("01", "stream-model", "timeline")
-    yield cells
-    if cells.torch is not torch:
-        cells.torch.cuda.close()
+from stepwatch.teaching.stream import QueuedTensor, StreamModel, torch_on
+from stepwatch.teaching.timeline import Timeline
 
 
 @pytest.fixture
-def model(cells):
-    model = cells.StreamModel(queue_length=4)
+def model():
+    model = StreamModel(queue_length=4)
     yield model
     model.close()
+
+
+@pytest.fixture
+def fake(fake, monkeypatch):
+    """The simulated clock, which events and timelines read too."""
+    for module in ("stream", "timeline"):
+        clock = SimpleNamespace(perf_counter=fake.clock)
+        monkeypatch.setattr(f"stepwatch.teaching.{module}.time", clock)
+    return fake
 
 
 @pytest.fixture
@@ -36,15 +39,11 @@ def gate(model):
     gate.set()
 
 
-def test_the_model_stands_in_only_where_there_is_no_gpu(cells):
-    assert (cells.torch is torch) == torch.cuda.is_available()
-
-
-def test_only_tensors_made_for_cuda_are_queued_and_the_real_module_is_untouched(cells, model):
+def test_only_tensors_made_for_cuda_are_queued_and_the_real_module_is_untouched(model):
     before = dict(vars(torch.cuda)), torch.ones
-    pretend = cells.torch_on(model)
+    pretend = torch_on(model)
     queued = pretend.ones(2, 2, device="cuda") / 2
-    assert isinstance(queued, cells.QueuedTensor)
+    assert isinstance(queued, QueuedTensor)
     assert (queued @ queued).sum().item() == 2
     assert type(pretend.ones(1)) is type(pretend.ones(1, device="cpu")) is torch.Tensor
     assert pretend.nn is torch.nn
@@ -101,9 +100,9 @@ def test_a_kernels_error_surfaces_at_the_next_wait_and_only_once(model):
     assert model.put(torch.ones(2)).sum().item() == 2
 
 
-def test_launch_blocking_raises_at_the_line_itself(cells, monkeypatch):
+def test_launch_blocking_raises_at_the_line_itself(monkeypatch):
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
-    model = cells.StreamModel()
+    model = StreamModel()
     with pytest.raises(ZeroDivisionError):
         model.launch(lambda: 1 / 0)
     model.close()
@@ -130,12 +129,9 @@ def test_compare_ranks_by_run_time_and_not_by_launches(model, fake):
     ].speedup == pytest.approx(4)
 
 
-def test_a_timeline_charges_work_to_the_device_and_waiting_to_the_read(
-    cells, model, fake, monkeypatch
-):
-    monkeypatch.setattr(cells, "time", SimpleNamespace(perf_counter=fake.clock))
+def test_a_timeline_charges_work_to_the_device_and_waiting_to_the_read(model, fake):
     reading = threading.Event()
-    timeline = cells.Timeline(model)
+    timeline = Timeline(model)
     with timeline.launching("body"):
         model.launch(lambda: (reading.wait(), fake.spend(0.09)))
     with timeline.launching("head"):
@@ -155,22 +151,35 @@ def test_a_timeline_charges_work_to_the_device_and_waiting_to_the_read(
     )
 
 
-def test_a_slow_first_event_does_not_shift_the_devices_row(cells, model, fake, monkeypatch):
-    monkeypatch.setattr(cells, "time", SimpleNamespace(perf_counter=fake.clock))
+def test_a_slow_first_event_does_not_shift_the_devices_row(model, fake, monkeypatch):
     delays, wait = iter([0.3]), type(model.Event()).synchronize
     monkeypatch.setattr(
         type(model.Event()), "synchronize", lambda event: (wait(event), fake.spend(next(delays, 0)))
     )
-    timeline = cells.Timeline(model)
+    timeline = Timeline(model)
     with timeline.launching("nothing"):
         pass
     assert [span.start for span in timeline.spans()] == [0, 0]
 
 
+def test_a_timeline_is_drawn_with_one_legend_entry_for_each_kind_of_span(model, fake):
+    timeline = Timeline(model)
+    for name in "ab":
+        with timeline.launching(name):
+            model.launch(lambda: fake.spend(0.01))
+    with timeline.waiting("wait"):
+        model.synchronize()
+    ax = Figure().subplots()
+    timeline.plot(ax, "model")
+    assert ax.get_legend_handles_labels()[1] == ["host launches", "host waits", "device works"]
+    assert [bar.get_center()[1] for bar in ax.patches] == pytest.approx([1, 1, 1, 0, 0])
+    assert [bar.get_width() for bar in ax.patches[3:]] == pytest.approx([10, 10])
+
+
 @pytest.mark.cuda
-def test_a_timeline_of_real_kernels_is_in_order(cells):
+def test_a_timeline_of_real_kernels_is_in_order():
     matrix = torch.randn(1024, 1024, device="cuda")
-    timeline = cells.Timeline(torch.cuda)
+    timeline = Timeline(torch.cuda)
     for name in "ab":
         with timeline.launching(name):
             matrix @ matrix

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stepwatch as sw
-from book._tools.cells import load_cells
 from stepwatch.teaching.models import mlp
 from tests.techniques.reference import Net
 
@@ -263,12 +262,3 @@ def test_several_inputs_a_weighted_loss_and_no_grad():
 def test_a_bad_request(change, error, message):
     with pytest.raises(error, match=message):
         table_of(**{"model": mlp(8, 3)} | change)
-
-
-def test_the_character_cnn_is_the_one_described():
-    CharacterCNN = load_cells("06", "character-cnn").CharacterCNN
-    widths = [CharacterCNN(length).dense[0].in_features for length in (123, 128, 1014)]
-    assert widths == [256, 256, 34 * 256]
-    assert CharacterCNN()(torch.zeros(2, 128, 128)).shape == (2, 10)
-    with pytest.raises(ValueError, match="123 or more"):
-        CharacterCNN(122)

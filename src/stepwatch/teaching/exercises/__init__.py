@@ -26,7 +26,9 @@ CHECKS: dict[str, Callable[[Any], str | None]] = {
     name: partial(
         first_miss,
         cases=[
-            Case(tuple(torch.tensor(a["tensor"]) if isinstance(a, dict) else a for a in given), *rest)
+            Case(
+                tuple(torch.tensor(a["tensor"]) if isinstance(a, dict) else a for a in given), *rest
+            )
             for given, *rest in cases
         ],
     )
