@@ -22,7 +22,7 @@ def seeded():
 
 def pretend(monkeypatch, **support):
     monkeypatch.setattr(
-        "stepwatch.techniques.precision.step.support_of",
+        "stepwatch.techniques.precision.accuracy.support_of",
         lambda mode, _: support.get(mode, "native"),
     )
 

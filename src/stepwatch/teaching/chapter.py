@@ -44,7 +44,7 @@ class Chapter:
 
     @property
     def size_name(self) -> str:
-        """One of `SIZES`."""
+        """This run's size, as a key of `SIZES`."""
         return "quick" if self.quick else self.forced_size or size_suited_to(self.device)
 
     @property
@@ -52,17 +52,17 @@ class Chapter:
         return self.device.type == "cuda"
 
     def size(self, *, cpu: T, gpu: T, small_gpu: T = NOT_GIVEN, quick: T = NOT_GIVEN) -> T:
-        """The value for this run's size. `gpu` is for every GPU, unless `small_gpu` is given."""
+        """Return the value for this run's size. `gpu` serves any GPU, unless `small_gpu` does."""
         given = {"cpu": cpu, "gpu": gpu, "small_gpu": small_gpu, "quick": quick}
         choices = (given[name] for name in arguments_for(self.size_name, self.on_gpu))
         return next(value for value in choices if value is not NOT_GIVEN)
 
     def seconds(self, full: float) -> float:
-        """A time budget, shortened at the quick size."""
+        """Return a time budget, shortened at the quick size."""
         return QUICK_SHARE * full if self.quick else full
 
     def repeats(self, full: int) -> int:
-        """A number of repeats, reduced at the quick size."""
+        """Return a number of repeats, reduced at the quick size."""
         return max(2, round(QUICK_SHARE * full)) if self.quick else full
 
     def __repr__(self) -> str:
@@ -96,7 +96,7 @@ class Chapter:
 
 
 def arguments_for(size_name: str, on_gpu: bool) -> tuple[str, ...]:
-    """The arguments of `Chapter.size` that serve a size, the best first."""
+    """Return the arguments of `Chapter.size` that a size looks at, in order of preference."""
     return {
         "quick": ("quick", "gpu" if on_gpu else "cpu"),
         "cpu": ("cpu",),
@@ -108,12 +108,13 @@ def arguments_for(size_name: str, on_gpu: bool) -> tuple[str, ...]:
 def size_suited_to(device: torch.device) -> str:
     if device.type != "cuda":
         return "cpu"
-    (major, _), (_, memory) = torch.cuda.get_device_capability(), torch.cuda.mem_get_info()
+    major, _ = torch.cuda.get_device_capability()
+    _, memory = torch.cuda.mem_get_info()
     return "large-gpu" if major >= 8 and memory >= LARGE_GPU_BYTES else "small-gpu"
 
 
 def size_asked_for() -> str | None:
-    """The size that the environment forces, if any."""
+    """Return the size that the environment variables force, if any."""
     if os.environ.get(QUICK_VARIABLE, "") not in ("", "0"):
         return "quick"
     asked = os.environ.get(SIZE_VARIABLE, "").strip().lower().replace("_", "-")
@@ -126,16 +127,13 @@ def size_asked_for() -> str | None:
 
 
 def seconds_per_operator(device: torch.device) -> float:
-    """What the host pays for an operator of any size. The higher, the more a CUDA graph gains."""
+    """Measure the host's overhead for one operator. The higher, the more a CUDA graph gains."""
     tiny = torch.ones(1, device=device)
-    # Too few to fill a GPU's launch queue.
+    # These calls are too few to fill a GPU's launch queue.
     return statistics.median(timeit.repeat(lambda: tiny + 1, number=50, repeat=15)) / 50
 
 
-def start_chapter() -> Chapter:
-    """Set this notebook up for good: seed PyTorch, apply the figure style, and show the machine."""
-    torch.manual_seed(0)
-    plt.rcParams.update(style.STYLE)
+def silence_harmless_logs() -> None:
     # Some torch versions log each start and stop of the profiler, in red.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     # A CUDA build with no GPU says so, with a local path, when torch.utils.benchmark is imported.
@@ -146,11 +144,23 @@ def start_chapter() -> Chapter:
     logging.getLogger("torch._inductor.utils").addFilter(
         lambda log: "enough SMs" not in str(log.msg)
     )
+
+
+def start_chapter() -> Chapter:
+    """Seed PyTorch, apply the figure style, and show the machine. None of it is undone later."""
+    torch.manual_seed(0)
+    plt.rcParams.update(style.STYLE)
+    silence_harmless_logs()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    asked, now = size_asked_for(), datetime.datetime.now(datetime.UTC)
-    forced = None if asked in ("quick", size_suited_to(device)) else asked
-    machine, per_operator = describe_machine(device), seconds_per_operator(device)
-    chapter = Chapter(device, asked == "quick", machine, now, forced, per_operator)
+    asked = size_asked_for()
+    chapter = Chapter(
+        device,
+        quick=asked == "quick",
+        machine=describe_machine(device),
+        date=datetime.datetime.now(datetime.UTC),
+        forced_size=None if asked in ("quick", size_suited_to(device)) else asked,
+        operator_seconds=seconds_per_operator(device),
+    )
     claims.start_run(chapter.date.isoformat())
     display.show(chapter)
     return chapter

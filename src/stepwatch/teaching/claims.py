@@ -29,15 +29,15 @@ FORMAT = 1
 HOLDS, FAILS, INCONCLUSIVE, NEEDS = "holds", "does not hold here", "inconclusive", "needs"
 TONES = {HOLDS: "good", FAILS: "bad", INCONCLUSIVE: "open", NEEDS: "open"}
 
-# What a claim can speak of: its wording, and whether this machine has it.
+# The hardware that a claim can be about (its `on=`): its name, and a test of whether it is here.
 SCOPES: dict[str, tuple[str, Callable[[], bool]]] = {
     "any": ("any device", lambda: True),
     "cpu": ("a CPU", lambda: True),
     "cpu-run": ("a run on a CPU", lambda: not torch.cuda.is_available()),
     "cores": ("two CPU cores", lambda: usable_cores() >= 2 and torch.get_num_threads() >= 2),
     "cuda": ("a CUDA GPU", lambda: torch.cuda.is_available()),
-    "triton": ("a CUDA GPU and Triton", lambda: torch.cuda.is_available() and _triton_works()),
-    "compiler": ("a compiler for torch.compile", lambda: _can_generate_code()),
+    "triton": ("a CUDA GPU and Triton", lambda: _has_triton()),
+    "compiler": ("a compiler for torch.compile", lambda: _has_compiler()),
     "nvml": ("a GPU whose utilisation can be read", lambda: _utilisation_works()),
     "tensor-cores": ("a GPU with tensor cores", lambda: _gpu_has("fp16")),
     "tf32": ("a GPU with TF32", lambda: _gpu_has("tf32")),
@@ -50,6 +50,7 @@ _run: str | None = None
 
 
 def start_run(id: str) -> None:
+    """Mark the claims that are shown from now on as belonging to this run."""
     global _run
     _run = id
 
@@ -58,8 +59,8 @@ def start_run(id: str) -> None:
 class Claim:
     """A claim and what one run found. The fields are its stored form.
 
-    A stand-in's figures live in `stand_in` alone, so `figures` always come from the hardware
-    that the claim speaks of.
+    `figures` always come from the hardware that the claim is about. What a simulator found in
+    its place is kept apart, in `stand_in`.
     """
 
     id: str
@@ -110,18 +111,19 @@ def exact(
     """Show a claim that no timing affects, and raise unless `found == expected`.
 
     Both are plain values that JSON can hold. `found` may be a function, which is called only
-    where the hardware `on` exists. `evidence` words the finding, where `found` would not say much.
+    where the hardware `on` exists. `evidence` is shown in place of `found` if the claim holds.
     """
-    hardware, present = _scope(id, on)
+    hardware, present = _checked_scope(id, on)
     if not present:
         display.show(Claim(id, text, "exact", hardware, NEEDS, "", {}))
         return
     value = found() if callable(found) else found
     holds = bool(value == expected)
-    evidence = (evidence or f"Found {value}") if holds else f"Found {value}, expected {expected}"
-    claim = Claim(
-        id, text, "exact", hardware, HOLDS if holds else FAILS, evidence, {"found": value}
-    )
+    if holds:
+        verdict, evidence = HOLDS, evidence or f"Found {value}"
+    else:
+        verdict, evidence = FAILS, f"Found {value}, expected {expected}"
+    claim = Claim(id, text, "exact", hardware, verdict, evidence, {"found": value})
     display.show(claim)
     if not holds:
         raise AssertionError(repr(claim))
@@ -146,7 +148,7 @@ def timed(
     is used only if `stand_in` names the model that it came from. `also` holds other measurements
     for the record to keep.
     """
-    hardware, present = _scope(id, on)
+    hardware, present = _checked_scope(id, on)
     if above is None and below is None:
         raise ValueError(f"The claim {id} could never fail. Give it above=, below= or both.")
     if not present and stand_in is None:
@@ -155,38 +157,31 @@ def timed(
     found = evidence() if callable(evidence) else evidence
     if isinstance(found, Variant):
         found = Estimate(found.speedup, found.interval)
-    number = UNITS[unit]
     bounds = {"above": above, "below": below}
     claimed = " and ".join(
-        f"{side} {_bound(at, unit)}" for side, at in bounds.items() if at is not None
+        f"{side} {_format_bound(at, unit)}" for side, at in bounds.items() if at is not None
     )
     low, high = found.interval
-    seen = display.format_estimate(found.value, found.interval, number)
-    outcome: dict[str, Any] = {
-        "verdict": _verdict(low, high, above, below),
-        "evidence": f"{seen}; claimed {claimed}",
-        "figures": {
-            "value": found.value,
-            "interval": [low, high if math.isfinite(high) else None],  # JSON has no infinity
-            "unit": unit,
-            **bounds,
-            **({"also": dict(also)} if also else {}),
-        },
-    }
+    measured = display.format_estimate(found.value, found.interval, UNITS[unit])
+    summary, verdict = f"{measured}; claimed {claimed}", _verdict(low, high, above, below)
+    interval = [low, high if math.isfinite(high) else None]  # JSON has no infinity.
+    figures: dict[str, Any] = {"value": found.value, "interval": interval, "unit": unit, **bounds}
+    if also:
+        figures["also"] = dict(also)
     if present:
-        display.show(Claim(id, text, "timed", hardware, **outcome))
+        display.show(Claim(id, text, "timed", hardware, verdict, summary, figures))
     else:
-        display.show(
-            Claim(id, text, "timed", hardware, NEEDS, "", {}, {"name": stand_in, **outcome})
-        )
+        simulated = {"name": stand_in, "verdict": verdict, "evidence": summary, "figures": figures}
+        display.show(Claim(id, text, "timed", hardware, NEEDS, "", {}, stand_in=simulated))
 
 
 def has(hardware: str) -> bool:
-    """Whether this machine has what a claim with `on=hardware` speaks of."""
-    return SCOPES[hardware][1]()
+    """Return whether this machine can test a claim with `on=hardware`."""
+    _, is_present = SCOPES[hardware]
+    return is_present()
 
 
-def _bound(value: float, unit: str) -> str:
+def _format_bound(value: float, unit: str) -> str:
     return f"{100 * value:.3g}%" if unit == "share" else f"{value:.3g}×"
 
 
@@ -203,9 +198,10 @@ def _gpu_has(format: str) -> bool:
 
 
 def _has_native_half() -> bool:
-    """In the format that autocast picks for the device."""
-    on_cpu = support_of("bf16", torch.device("cpu")) == "native"
-    return _gpu_has("fp16") if torch.cuda.is_available() else on_cpu
+    """Return whether the device has hardware for the 16-bit format that autocast picks on it."""
+    if torch.cuda.is_available():
+        return _gpu_has("fp16")
+    return support_of("bf16", torch.device("cpu")) == "native"
 
 
 def _utilisation_works() -> bool:
@@ -215,21 +211,22 @@ def _utilisation_works() -> bool:
         return False
 
 
-def _can_generate_code() -> bool:
+def _has_compiler() -> bool:
     if torch.cuda.is_available():
-        return _triton_works()
-    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    return shutil.which(os.environ.get("CXX", usual)) is not None
+        return _has_triton()
+    default_compiler = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    return shutil.which(os.environ.get("CXX", default_compiler)) is not None
 
 
-def _triton_works() -> bool:
-    return why_no_triton() is None
+def _has_triton() -> bool:
+    return torch.cuda.is_available() and why_no_triton() is None
 
 
-def _scope(id: str, on: str) -> tuple[str, bool]:
+def _checked_scope(id: str, on: str) -> tuple[str, bool]:
+    """Check a claim's id and `on`. Return the hardware's name, and whether it is here."""
     if not re.fullmatch(r"[a-z0-9]+([.-][a-z0-9]+)*", id):
         raise ValueError(f"{id!r} is not a claim id. Write one like 'timing.launch-is-quick'.")
     if on not in SCOPES:
         raise ValueError(f"on={on!r} is not a kind of hardware. Choose from {list(SCOPES)}.")
-    wording, is_present = SCOPES[on]
-    return wording, is_present()
+    name, is_present = SCOPES[on]
+    return name, is_present()

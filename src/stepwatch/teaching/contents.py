@@ -7,24 +7,22 @@ from pathlib import Path
 
 # What every chapter imports.
 BASICS = ("torch", "numpy", "scipy", "pandas", "matplotlib", "psutil")
+# What the photos need, and what a sweep needs.
 DATA = ("sklearn", "PIL")
 SWEEPS = ("lightning", "hydra", "hydra_plugins.hydra_submitit_launcher")
 
 
 @dataclass(frozen=True)
 class Needs:
-    """A chapter needs `extra` modules to run at all, and some hardware to run in full.
-
-    `without` says what becomes of its experiments without each kind of hardware, by the names of
-    `claims.SCOPES`. With a GPU it makes use of `on_gpu`, if those modules are there. `newer`
-    gives the oldest versions that it runs on, where those are above the package's own bounds.
-    """
+    """One chapter's entry in contents.toml."""
 
     title: str
-    extra: Sequence[str] = ()
+    extra: Sequence[str] = ()  # the modules that it imports, beyond BASICS
+    # For each kind of hardware in `claims.SCOPES`, what the chapter does on a machine without it.
     without: dict[str, str] = field(default_factory=dict)
-    on_gpu: Sequence[str] = ()
-    windows: bool = True
+    on_gpu: Sequence[str] = ()  # optional modules, which it uses where there is a GPU
+    windows: bool = True  # whether it runs on Windows
+    # The oldest versions that it runs on, where those are above the package's own bounds.
     newer: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -23,7 +23,8 @@ class SetUpError(RuntimeError):
 
 
 def prepare(chapter: str) -> None:
-    """Readers keep copies of the notebooks that call this, so it has to go on working."""
+    """Install the packages that a chapter lacks, or raise if this Python cannot run the chapter."""
+    # Readers keep copies of the notebooks that call this, so its name and argument must stay.
     if chapter not in CHAPTERS:
         raise ValueError(f"There is no chapter {chapter!r}. Choose from {list(CHAPTERS)}.")
     needs = CHAPTERS[chapter]
@@ -31,7 +32,7 @@ def prepare(chapter: str) -> None:
         raise SetUpError(f"{needs.title} does not run on Windows. Use WSL, or Colab.")
     if old := packages.too_old(needs.modules, needs.newer):
         found = ", ".join(
-            f"{packages.install_name(each)} {packages.version_of(each)}" for each in old
+            f"{packages.install_name(module)} {packages.version_of(module)}" for module in old
         )
         raise SetUpError(
             f"This chapter needs newer packages than {found}, and replaces none of yours. Use "
@@ -49,20 +50,19 @@ def prepare(chapter: str) -> None:
 
 
 def pip_line(modules: Sequence[str], newer: Mapping[str, str] | None = None) -> str:
-    return "pip install " + " ".join(
-        f'"{packages.requirement(module, newer)}"' for module in modules
-    )
+    quoted = [f'"{packages.requirement(module, newer)}"' for module in modules]
+    return f"pip install {' '.join(quoted)}"
 
 
 def add(requirements: Sequence[str]) -> None:
     """Install these with pip, while every package that is there is held at its version."""
     print(f"Installing {', '.join(requirements)} ...", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        held = _hold_what_is_installed(Path(folder))
+        constraints = _pin_installed_packages(Path(folder))
         paths = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
         command = [sys.executable, "-m", "pip", "install", "--retries=1", "--progress-bar=off"]
         done = subprocess.run(
-            [*command, "--constraint", str(held), *requirements],
+            [*command, "--constraint", str(constraints), *requirements],
             env=os.environ | {"PYTHONPATH": paths},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -80,27 +80,30 @@ def add(requirements: Sequence[str]) -> None:
     print("Done.")
 
 
-def _hold_what_is_installed(folder: Path) -> Path:
-    """Write a constraints file, and for pip to find first, a note of each package with no needs.
+def _pin_installed_packages(folder: Path) -> Path:
+    """Write a constraints file that pins every installed package, and return its path.
 
     A runtime's packages do not always meet each other's requirements. Colab's torch, for one, has
-    come with other CUDA libraries than it asks for. pip would want to fix that, or give up.
+    come with other CUDA libraries than it asks for. pip would want to fix that, or give up. So
+    `folder`, which goes first on pip's path, also gets metadata that leaves those requirements out.
     """
-    held, seen = [], set()
+    pins, seen = [], set()
     for package in metadata.distributions():
         name = re.sub(r"[-_.]+", "_", package.name or "").lower()
         # Of two copies, the first on the path is the one that gets imported.
         if name and name not in seen and VALID_VERSION.fullmatch(package.version or ""):
-            held.append(f"{name}=={package.version}")
+            pins.append(f"{name}=={package.version}")
             fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {package.version}"]
             # Its extras stay, since a new package may ask for one.
-            fields += [
-                f"Provides-Extra: {it}" for it in package.metadata.get_all("Provides-Extra", [])
-            ]
-            fields += [f"Requires-Dist: {it}" for it in package.requires or [] if "extra ==" in it]
-            note = folder / f"{name}-{package.version}.dist-info"
-            note.mkdir()
-            (note / "METADATA").write_text("\n".join(fields), "utf-8")
+            for extra in package.metadata.get_all("Provides-Extra", []):
+                fields.append(f"Provides-Extra: {extra}")
+            for requirement in package.requires or []:
+                if "extra ==" in requirement:
+                    fields.append(f"Requires-Dist: {requirement}")
+            dist_info = folder / f"{name}-{package.version}.dist-info"
+            dist_info.mkdir()
+            (dist_info / "METADATA").write_text("\n".join(fields), "utf-8")
         seen.add(name)
-    (folder / "held.txt").write_text("\n".join(held), "utf-8")
-    return folder / "held.txt"
+    constraints = folder / "constraints.txt"
+    constraints.write_text("\n".join(pins), "utf-8")
+    return constraints

@@ -19,7 +19,7 @@ CPU_FLAGS = {"fp16": {"amx_fp16", "asimdhp"}, "bf16": {"amx_bf16", "avx512_bf16"
 
 
 def support_of(format: str, device: torch.device) -> Support:
-    """How `device` runs products in "fp32", "tf32", "fp16" or "bf16"."""
+    """Return how `device` runs matmuls in "fp32", "tf32", "fp16" or "bf16"."""
     if format not in TENSOR_CORES:
         return "native"
     if device.type == "cuda" and not torch.version.hip:

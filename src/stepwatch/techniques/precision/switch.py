@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +12,18 @@ from stepwatch._torch.tf32 import tf32_flags
 from stepwatch.measuring.devices import Device, checked_device
 from stepwatch.techniques.precision.support import Support, support_of
 
-# For each mode: whether TF32 is allowed in (matmul, cuDNN), and the dtype for autocast.
-MODES: dict[str, tuple[tuple[bool, bool] | None, torch.dtype | None]] = {
-    "fp32": ((False, False), None),
-    "default": ((False, True), None),
-    "tf32": ((True, True), None),
-    "fp16": (None, torch.float16),
-    "bf16": (None, torch.bfloat16),
+
+class Settings(NamedTuple):
+    tf32: tuple[bool, bool] | None  # allowed in (matmul, cuDNN); None leaves the flags alone
+    dtype: torch.dtype  # what autocast casts to; float32 turns it off
+
+
+MODES = {
+    "fp32": Settings((False, False), torch.float32),
+    "default": Settings((False, True), torch.float32),
+    "tf32": Settings((True, True), torch.float32),
+    "fp16": Settings(None, torch.float16),
+    "bf16": Settings(None, torch.bfloat16),
 }
 
 
@@ -53,10 +58,10 @@ class precision:
     def __init__(self, mode: str, *, device: Device = None) -> None:
         check_mode(mode)
         self._device = _default_device() if device is None else checked_device(device)
-        self._kinds = {self._device.type} | ({"cpu"} if device is None else set())
-        self._entered: list[contextlib.AbstractContextManager[None]] = []
+        self._device_types = {self._device.type, "cpu"} if device is None else {self._device.type}
+        self._open_blocks: list[contextlib.AbstractContextManager[None]] = []
         self.name = mode
-        self.dtype = MODES[mode][1] or torch.float32
+        self.dtype = MODES[mode].dtype
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=mode == "fp16")
         self.support: Support = support_of(mode, self._device)
 
@@ -67,26 +72,26 @@ class precision:
                 "no speed-up. Use stepwatch.compare_precision to see which modes are native.",
                 stacklevel=2,
             )
-        flags = tf32_flags(MODES[self.name][0])
+        flags = tf32_flags(MODES[self.name].tf32)
         flags.__enter__()
-        self._entered.append(flags)
+        self._open_blocks.append(flags)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._entered.pop().__exit__(None, None, None)
+        self._open_blocks.pop().__exit__(None, None, None)
 
     def autocast(self) -> contextlib.AbstractContextManager[None]:
-        """A context for each forward pass and its loss."""
-        if not self._entered:
+        """Return a context for each forward pass and its loss."""
+        if not self._open_blocks:
             raise RuntimeError(
                 "This mode has not been entered, so its flags are not set. "
                 f'Put `with stepwatch.precision("{self.name}") as mode:` around the loop.'
             )
-        return self._casting(self.dtype != torch.float32)
+        return self._autocast(enabled=self.dtype != torch.float32)
 
     def backward(self, loss: Tensor) -> None:
         """Scale the loss if the mode needs that, and run its backward pass outside autocast."""
-        with self._casting(False):
+        with self._autocast(enabled=False):
             self.scaler.scale(loss).backward()
 
     def step(self, *optimizers: torch.optim.Optimizer) -> None:
@@ -96,7 +101,7 @@ class precision:
         """
         if not optimizers:
             raise TypeError("step needs the optimizer: mode.step(optimizer).")
-        with self._casting(False):
+        with self._autocast(enabled=False):
             for optimizer in optimizers:
                 self.scaler.step(optimizer)
         self.scaler.update()
@@ -107,16 +112,18 @@ class precision:
         return f"{self.name} on {self._device}: {self.support}"
 
     @contextlib.contextmanager
-    def _casting(self, enabled: bool) -> Iterator[None]:
-        options: dict[str, Any] = {"dtype": self.dtype} if enabled else {"enabled": False}
+    def _autocast(self, enabled: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for kind in self._kinds:
-                if enabled or torch.is_autocast_enabled(kind):
-                    # Casts that an outer block has cached may be in another dtype.
-                    if torch.is_autocast_enabled(kind):
-                        torch.clear_autocast_cache()
-                        stack.callback(torch.clear_autocast_cache)
-                    stack.enter_context(torch.autocast(kind, **options))
+            for device_type in self._device_types:
+                is_nested = torch.is_autocast_enabled(device_type)
+                if is_nested:
+                    # Casts that the outer block has cached may be in another dtype.
+                    torch.clear_autocast_cache()
+                    stack.callback(torch.clear_autocast_cache)
+                if enabled:
+                    stack.enter_context(torch.autocast(device_type, dtype=self.dtype))
+                elif is_nested:
+                    stack.enter_context(torch.autocast(device_type, enabled=False))
             yield
 
 

@@ -10,8 +10,6 @@ from stepwatch.measuring.notices import Notice
 from stepwatch.measuring.statistics import Speedup
 from stepwatch.techniques.precision.support import Support
 
-BASELINES = ("fp32", "default")
-
 
 @dataclass(frozen=True)
 class ModeResult:
@@ -64,7 +62,7 @@ class PrecisionTable(reports.Lookup[str, ModeResult]):
         """Draw each timed mode's speed-up over PyTorch's default, with its interval."""
         from stepwatch.measuring import figures
 
-        rivals = {mode: it.vs_default for mode, it in self.items() if it.vs_default}
+        rivals = {mode: row.vs_default for mode, row in self.items() if row.vs_default}
         del rivals["default"]
         return figures.speedups(rivals, "default", self.margin, ax)
 
@@ -72,23 +70,17 @@ class PrecisionTable(reports.Lookup[str, ModeResult]):
         rows = [["mode", "per pass", "over fp32", "over default", "activations"]]
         rows[0] += ["output error", "gradient error"]
         for mode, result in self.items():
-            status = result.support if result.problem is None else result.problem.split(":")[0]
-            time = status if result.median is None else display.format_seconds(result.median)
-            speedups = [
-                "baseline" if mode == baseline else _speedup_cell(speedup)
-                for baseline, speedup in zip(
-                    BASELINES, (result.vs_fp32, result.vs_default), strict=True
-                )
-            ]
             memory = result.activation_memory
-            errors = [result.output_error, result.gradient_error]
-            rows.append(
-                [
-                    *(mode, time, *speedups),
-                    "" if memory is None else display.format_bytes(memory),
-                    *("" if error is None else f"{error:.1e}" for error in errors),
-                ]
-            )
+            row = [
+                mode,
+                _time_cell(result),
+                "baseline" if mode == "fp32" else _speedup_cell(result.vs_fp32),
+                "baseline" if mode == "default" else _speedup_cell(result.vs_default),
+                "" if memory is None else display.format_bytes(memory),
+                "" if result.output_error is None else f"{result.output_error:.1e}",
+                "" if result.gradient_error is None else f"{result.gradient_error:.1e}",
+            ]
+            rows.append(row)
         return reports.table(rows)
 
     def _footer(self) -> str:
@@ -105,6 +97,13 @@ class PrecisionTable(reports.Lookup[str, ModeResult]):
             elif result.support == "unknown":
                 sentences.append(f"{mode} may be emulated on this device.")
         return " ".join(sentences)
+
+
+def _time_cell(result: ModeResult) -> str:
+    """Return the time of a pass, or the reason why the mode was not timed."""
+    if result.median is not None:
+        return display.format_seconds(result.median)
+    return result.support if result.problem is None else result.problem.partition(":")[0]
 
 
 def _speedup_cell(found: Speedup | None) -> str:

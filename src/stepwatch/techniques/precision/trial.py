@@ -1,6 +1,6 @@
 """`compare_precision`: examine and time the user's step in every mode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,12 +15,19 @@ from stepwatch.measuring.ranks import RankGroup
 from stepwatch.measuring.statistics import speedup_of
 from stepwatch.measuring.timing import compare_with
 from stepwatch.techniques.calling import LossFunction
+from stepwatch.techniques.precision.accuracy import examine_mode, float64_reference
 from stepwatch.techniques.precision.step import Step
 from stepwatch.techniques.precision.switch import check_mode
-from stepwatch.techniques.precision.table import BASELINES, ModeResult, PrecisionTable
+from stepwatch.techniques.precision.table import ModeResult, PrecisionTable
 
+BASELINES = ("fp32", "default")
 # True float32 is far closer to float64 than this, unless something other than rounding differs.
 SUSPICIOUS_ERROR = 1e-2
+SUSPICIOUS_REFERENCE = Notice(
+    "reference",
+    "True float32 is itself far from float64, so the errors are more than rounding.",
+    "Look for randomness that is still on, as in TorchScript, or a gradient near zero.",
+)
 
 
 def compare_precision(
@@ -61,39 +68,32 @@ def compare_precision(
     with torch.inference_mode(False), torch.enable_grad():
         # A model may communicate by itself, as SyncBatchNorm and a gathered contrastive loss do.
         with RankGroup() as group:
-            exact = step.in_float64()
+            reference = float64_reference(step)
             group.join_if_communicated()
             names = dict.fromkeys([*BASELINES, *modes])
-            results = {mode: step.examine(mode, exact, group) for mode in names}
+            results = {mode: examine_mode(step, mode, reference, group) for mode in names}
             timed = [
                 mode
                 for mode in results
                 if all(group.all_gather(_can_be_timed(mode, results[mode])))
             ]
         options = Options(budget, step.device, ranks=group.ranks or None)
-        with step.borrowed():
+        with step.stand_in_weights():
             passes = {mode: partial(step.run, results[mode].loss_scale) for mode in timed}
-            contexts = {mode: partial(step.entered, mode) for mode in timed}
+            contexts = {mode: partial(step.in_mode, mode) for mode in timed}
             timings = compare_with(options, passes, margin, contexts)
     for mode, timing in timings.items():
-        fp32, default = (
-            speedup_of(timings[it].samples, timing.samples, margin) for it in BASELINES
-        )
         results[mode] = replace(
-            results[mode], median=timing.median, vs_fp32=fp32, vs_default=default
+            results[mode],
+            median=timing.median,
+            vs_fp32=speedup_of(timings["fp32"].samples, timing.samples, margin),
+            vs_default=speedup_of(timings["default"].samples, timing.samples, margin),
         )
-    notices = (*_notices(results), *timings.notices)
+    notices = timings.notices
+    if (results["fp32"].gradient_error or 0) > SUSPICIOUS_ERROR:
+        notices = (SUSPICIOUS_REFERENCE, *notices)
     return PrecisionTable(results, margin, notices, timings.where, timings.machine)
 
 
 def _can_be_timed(mode: str, result: ModeResult) -> bool:
     return mode in BASELINES or (result.support in ("native", "unknown") and not result.problem)
-
-
-def _notices(results: dict[str, ModeResult]) -> Iterator[Notice]:
-    if (results["fp32"].gradient_error or 0) > SUSPICIOUS_ERROR:
-        yield Notice(
-            "reference",
-            "True float32 is itself far from float64, so the errors are more than rounding.",
-            "Look for randomness that is still on, as in TorchScript, or a gradient near zero.",
-        )
