@@ -26,11 +26,9 @@ from stepwatch._torch import (
     modules,
     operators,
     profiler,
-    several_loaders,
     steps,
     tf32,
     trees,
-    workers,
 )
 from stepwatch._torch.settings import SETTINGS, SavedSettings
 
@@ -334,7 +332,7 @@ def test_every_kind_of_hook_is_in_a_registry(monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_a_workers_info_can_be_watched():
     def ask(_):
-        workers.watch_worker_info()
+        loaders.watch_worker_info()
         info = get_worker_info()
         return info.was_asked, info.id, info.was_asked
 
@@ -344,7 +342,7 @@ def test_a_workers_info_can_be_watched():
 
 def test_the_loaders_in_a_zip_can_be_found():
     joined = zip(range(2), DataLoader([0, 1], 2), strict=False)
-    [(place, iterator)] = several_loaders.loaders_in_zip(joined).items()
+    [(place, iterator)] = loaders.loaders_in_zip(joined).items()
     assert (place, next(iterator).tolist()) == (1, [0, 1])
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from book._tools.checkout import ROOT, WHEELS
 
-NEEDED = ["ipykernel", "nbclient", "pytest", "msgspec", "nvidia-ml-py"]
+NEEDED = ["ipykernel", "nbclient", "pytest", "msgspec", "tqdm", "nvidia-ml-py"]
 # For the clipping benchmark and the sweeps. They come without their dependencies, since the node
 # has torch, and for the sweeps Lightning.
 ALONE = [

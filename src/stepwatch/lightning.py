@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -19,11 +20,11 @@ from stepwatch.inspecting.monitor import ResourceMonitor, cores_of, mean_of, pea
 from stepwatch.inspecting.throughput import FORMAT, ThroughputMeter, Window
 
 # Lightning has two names, and a Trainer takes only callbacks from its own.
-_OLDER_NAME = "lightning.pytorch" not in sys.modules and (
+_USES_PYTORCH_LIGHTNING = "lightning.pytorch" not in sys.modules and (
     sys.modules.get("pytorch_lightning")
     or (not find_spec("lightning") and find_spec("pytorch_lightning"))
 )
-if not TYPE_CHECKING and _OLDER_NAME:
+if not TYPE_CHECKING and _USES_PYTORCH_LIGHTNING:
     from pytorch_lightning import Callback, Trainer
     from pytorch_lightning.utilities import CombinedLoader
 else:
@@ -33,8 +34,9 @@ else:
 
 __all__ = ["ThroughputLogger"]
 
-FETCH = "train_dataloader_next"  # what Lightning calls the wait for a batch, to its profiler
+FETCH_ACTION = "train_dataloader_next"  # what Lightning calls the wait for a batch, to its profiler
 MONITOR_SECONDS = 1.0
+AVERAGED_OVER_RANKS = ("cpu_cores", "gpu_utilisation")  # Other figures are the ranks' largest.
 
 
 class ThroughputLogger(Callback):
@@ -63,12 +65,12 @@ class ThroughputLogger(Callback):
         self._samples = samples
         self.history: list[dict[str, float]] = []
         self._total = 0
-        self._run: _Run | None = None
+        self._fit: _Fit | None = None
 
     def state_dict(self) -> dict[str, Any]:
         total = self._total
-        if run := self._run:  # In the middle of a window, the other ranks are taken to match ours.
-            total += run.ranks * (run.meter.total_samples - run.reported)
+        if fit := self._fit:  # In the middle of a window, the other ranks are taken to match ours.
+            total += fit.ranks * (fit.meter.total_samples - fit.reported_samples)
         return {"format": FORMAT, "total_samples": total}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -78,9 +80,9 @@ class ThroughputLogger(Callback):
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self.history = []
-        self._so_far = [0.0, 0.0]  # the windows' samples, and their time with the pauses
+        self._overall_samples = self._overall_seconds = 0.0  # of all windows, with their pauses
         self._count_batches_of(trainer.train_dataloader)
-        self._run = _Run(trainer, self._window, self._warmup)
+        self._fit = _Fit(trainer, self._window, self._warmup)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
         # Counted now, since the step may take the batch apart.
@@ -89,67 +91,68 @@ class ThroughputLogger(Callback):
                 f"This batch, a {type(batch).__name__}, holds no tensor to take its size from. "
                 "Say how to count it: ThroughputLogger(samples=len)."
             )
-        self._count = count
-        if self._run:
-            self._run.got_batch()
+        self._batch_samples = count
+        if self._fit:
+            self._fit.got_batch()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if run := self._run:
-            run.count(self._count)
-            self._report(trainer, run)
+        if fit := self._fit:
+            fit.count(self._batch_samples)
+            self._report(trainer, fit)
 
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        if self._run:
-            if trainer.train_dataloader is not self._run.loaders:  # Reloaded, maybe in other sizes.
-                self._run.loaders = trainer.train_dataloader
+        if self._fit:
+            if trainer.train_dataloader is not self._fit.loaders:  # Reloaded, maybe in other sizes.
+                self._fit.loaders = trainer.train_dataloader
                 self._count_batches_of(trainer.train_dataloader)
-            self._run.begin_epoch()
+            self._fit.begin_epoch()
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        if self._run:
-            self._run.pause()
+        if self._fit:
+            self._fit.pause()
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
-        if run := self._run:
-            run.close()
-            self._report(trainer, run)
-            self._total, self._run = self.state_dict()["total_samples"], None
+        if fit := self._fit:
+            fit.close()
+            self._report(trainer, fit)
+            self._total, self._fit = self.state_dict()["total_samples"], None
 
     def on_exception(self, *_: Any) -> None:
-        if run := self._run:
-            self._total, self._run = self.state_dict()["total_samples"], None
+        if fit := self._fit:
+            self._total, self._fit = self.state_dict()["total_samples"], None
             # The device may be what failed, and the first error is the one to show.
             with contextlib.suppress(RuntimeError):
-                run.close()
+                fit.close()
 
     def _count_batches_of(self, loaders: Any) -> None:
         # Lightning decides which lists and dicts hold loaders, and which are loaders themselves.
         each = CombinedLoader(loaders).flattened
         self._size_of = self._samples or counter_of_nested(loaders, each)
 
-    def _report(self, trainer: Trainer, run: "_Run") -> None:
-        if len(run.meter.windows) == len(self.history):
+    def _report(self, trainer: Trainer, fit: "_Fit") -> None:
+        """Log the window that has just finished, if one has."""
+        if len(fit.meter.windows) == len(self.history):
             return
-        own = run.figures_of(run.meter.windows[-1])
-        ranks = [list(own.values())]
-        if run.ranks > 1:
-            figures = torch.tensor(
-                ranks[0], dtype=torch.float64, device=trainer.strategy.root_device
-            )
-            ranks = trainer.strategy.all_gather(figures).tolist()
-        columns = dict(zip(own, zip(*ranks, strict=True), strict=True))
-        self._total += round(sum(columns.pop("new")))
+        own = fit.figures_of(fit.meter.windows[-1])
+        rows = [list(own.values())]
+        if fit.ranks > 1:
+            row = torch.tensor(rows[0], dtype=torch.float64, device=trainer.strategy.root_device)
+            rows = trainer.strategy.all_gather(row).tolist()
+        by_rank = dict(zip(own, zip(*rows, strict=True), strict=True))
+        self._total += round(sum(by_rank.pop("new_samples")))
         # The slowest rank sets the pace, and one that waits for data holds up the rest.
-        samples, seconds = sum(columns.pop("samples")), max(columns.pop("seconds"))
-        metrics = {"samples_per_second": samples / seconds, "total_samples": float(self._total)}
-        metrics["seconds"] = seconds
-        self._so_far[0] += samples
-        self._so_far[1] += seconds + max(columns["paused_seconds"])
-        metrics["overall_samples_per_second"] = self._so_far[0] / self._so_far[1]
-        for name, values in columns.items():
+        samples, seconds = sum(by_rank.pop("samples")), max(by_rank.pop("seconds"))
+        self._overall_samples += samples
+        self._overall_seconds += seconds + max(by_rank["paused_seconds"])
+        metrics = {
+            "samples_per_second": samples / seconds,
+            "total_samples": float(self._total),
+            "seconds": seconds,
+            "overall_samples_per_second": self._overall_samples / self._overall_seconds,
+        }
+        for name, values in by_rank.items():
             if known := [value for value in values if not math.isnan(value)]:
-                is_mean = name in ("cpu_cores", "gpu_utilisation")
-                metrics[name] = sum(known) / len(known) if is_mean else max(known)
+                metrics[name] = fmean(known) if name in AVERAGED_OVER_RANKS else max(known)
         self.history.append(metrics)
         if trainer.is_global_zero:
             step = trainer.fit_loop.epoch_loop._batches_that_stepped  # as self.log does
@@ -157,26 +160,26 @@ class ThroughputLogger(Callback):
                 logger.log_metrics({f"throughput/{k}": v for k, v in metrics.items()}, step)
 
 
-class _Run:
+class _Fit:
     """One rank's instruments, for the length of one fit."""
 
     def __init__(self, trainer: Any, window: int, warmup: int) -> None:
         device, self.ranks = trainer.strategy.root_device, trainer.world_size
-        self._waited, self._paused, self.reported, self._read = 0.0, 0.0, 0, 0
-        self._warming = warmup
+        self._waited = self._paused_seconds = self._fetch_began = 0.0
+        self.reported_samples = 0
+        self._first_reading = 0  # the monitor's first in the present window
+        self._warmup_left = warmup
         self.loaders = trainer.train_dataloader
         self._epoch_began: float | None = None  # until its first batch has come
         self._pause: contextlib.ExitStack | None = None
+        self._monitor = ResourceMonitor(interval=MONITOR_SECONDS, device=device)
+        self.meter = ThroughputMeter(warmup=warmup, window=window, device=device)
         with contextlib.ExitStack() as stack:
-            self._monitor = stack.enter_context(
-                ResourceMonitor(interval=MONITOR_SECONDS, device=device)
-            )
-            self.meter = stack.enter_context(
-                ThroughputMeter(warmup=warmup, window=window, device=device)
-            )
+            stack.enter_context(self._monitor)
+            stack.enter_context(self.meter)
             # No hook brackets the fetch alone: logging and checkpoints come between batches too.
-            _wrap(stack, trainer.profiler, "start", partial(self._fetching, -1))
-            _wrap(stack, trainer.profiler, "stop", partial(self._fetching, +1))
+            _wrap(stack, trainer.profiler, "start", self._action_starts)
+            _wrap(stack, trainer.profiler, "stop", self._action_stops)
             # Validation starts its loader before its first hook, and saves after its last.
             _wrap(stack, trainer.fit_loop.epoch_loop.val_loop, "run", self._validating)
             self._stack = stack.pop_all()
@@ -191,38 +194,41 @@ class _Run:
 
     def count(self, samples: int) -> None:
         self.meter.update(samples, self._waited)
-        self._waited, self._warming = 0.0, self._warming - 1
-        if not self._warming:
-            self._read = self._monitor._read()
+        self._waited = 0.0
+        self._warmup_left -= 1
+        if self._warmup_left == 0:
+            self._first_reading = self._monitor._take_reading()
 
     def pause(self) -> None:
         if self._pause is None:
             self._pause = contextlib.ExitStack()
             self._pause.enter_context(self.meter.paused())
-            self._paused_at, self._pause_began = self._monitor._read(), time.perf_counter()
+            self._readings_before_pause = self._monitor._take_reading()
+            self._pause_began = time.perf_counter()
 
     def resume(self) -> None:
         if self._pause is not None:
             pause, self._pause = self._pause, None
             pause.close()  # This waits for what the pause queued, so it comes first.
-            if self._warming <= 0:
-                self._paused += time.perf_counter() - self._pause_began
-            self._monitor._read()
-            del self._monitor.readings[self._paused_at :]
+            if self._warmup_left <= 0:
+                self._paused_seconds += time.perf_counter() - self._pause_began
+            self._monitor._take_reading()
+            del self._monitor.readings[self._readings_before_pause :]
 
     def close(self) -> None:
         with self._stack:
             self.resume()
 
     def figures_of(self, window: Window) -> dict[str, float]:
-        """NaN where there is no reading, so that every rank sends the same list."""
-        readings = self._monitor.readings[self._read :]
-        self._read += len(readings)
-        new, self.reported = self.meter.total_samples - self.reported, self.meter.total_samples
-        paused, self._paused = self._paused, 0.0
+        """This rank's figures for a window. One with no reading is NaN, to keep its place."""
+        readings = self._monitor.readings[self._first_reading :]
+        self._first_reading += len(readings)
+        new_samples = self.meter.total_samples - self.reported_samples  # with the warm-up's
+        self.reported_samples += new_samples
+        paused, self._paused_seconds = self._paused_seconds, 0.0
         memory, gpu_memory = (peak_of(readings, name) for name in ("memory", "gpu_memory"))
         figures = {
-            "new": new,
+            "new_samples": new_samples,
             "samples": window.samples,
             "seconds": window.seconds,
             "paused_seconds": paused,
@@ -234,10 +240,15 @@ class _Run:
         }
         return {name: math.nan if value is None else value for name, value in figures.items()}
 
-    def _fetching(self, sign: int, original: Callable[[str], None], action_name: str) -> None:
+    def _action_starts(self, original: Callable[[str], None], action_name: str) -> None:
         original(action_name)
-        if action_name.endswith(FETCH):
-            self._waited += sign * time.perf_counter()
+        if action_name.endswith(FETCH_ACTION):
+            self._fetch_began = time.perf_counter()
+
+    def _action_stops(self, original: Callable[[str], None], action_name: str) -> None:
+        original(action_name)
+        if action_name.endswith(FETCH_ACTION):
+            self._waited += time.perf_counter() - self._fetch_began
 
     def _validating(self, original: Callable[[], Any]) -> Any:
         self.pause()

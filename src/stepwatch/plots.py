@@ -35,7 +35,7 @@ def bars(ax: Axes, samples: Mapping[str, ArrayLike]) -> None:
     """A labelled bar for each median, from the top down, with its interval where it has one."""
     for name, values in samples.items():
         found = median_of(values)
-        low, high = found.interval if math.isfinite(found.interval[1]) else (found.value,) * 2
+        low, high = _drawn_interval(found)
         ax.barh(name, found.value, 0.7, color=SKY)
         ax.plot([low, high], [name, name], color="black", linewidth=1)
         end, box = (high, ax.yaxis.convert_units(name)), {"color": "white", "pad": 0}
@@ -59,12 +59,11 @@ def slowdowns(
             y = row + (place - (len(series) - 1) / 2) * height
             shown = label if legend and row == 0 else None
             ax.barh(y, found.value - 1, 0.9 * height, left=1, color=f"C{place}", label=shown)
-            low, high = found.interval if math.isfinite(found.interval[1]) else (found.value,) * 2
+            low, high = _drawn_interval(found)
             ax.plot([low, high], [y, y], color="black", linewidth=1)
             text = f"{found.value:.2f}×" if found.value < 10 else f"{found.value:.1f}×"
-            ax.annotate(
-                text, (max(high, 1), y), (3, 0), textcoords="offset points", va="center", size=8
-            )
+            end = max(high, 1), y
+            ax.annotate(text, end, (3, 0), textcoords="offset points", va="center", size=8)
     ax.axvline(1, color=GREY, linewidth=0.8)
     ax.use_sticky_edges = False
     ax.margins(x=0.08)
@@ -79,3 +78,9 @@ def ticks_at(axis: Axis, values: Sequence[int]) -> None:
     """Tick an axis at the values that were tried, and nowhere else."""
     axis.set_ticks(values, [f"{value:,}" for value in values])
     axis.set_minor_locator(ticker.NullLocator())
+
+
+def _drawn_interval(estimate: Estimate) -> tuple[float, float]:
+    """The estimate's interval, or a point if it had too few samples for one."""
+    is_known = math.isfinite(estimate.interval[1])
+    return estimate.interval if is_known else (estimate.value, estimate.value)

@@ -1,5 +1,6 @@
 """A name is never obeyed: not as an escape by a terminal, nor as a formula by a spreadsheet."""
 
+import contextlib
 import csv
 import io
 import pickle
@@ -87,8 +88,19 @@ def test_a_name_cannot_add_a_line(make, tmp_path):
 
 def test_the_progress_line_spells_escapes_out(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    progress.Progress(10).update(5, ESCAPES)
-    assert capsys.readouterr().err == f"\rstepwatch: {SPELT_OUT}, 5 s of about 10 s"
+    with contextlib.closing(progress.Progress(10)) as line:
+        line.update(5, ESCAPES)
+        assert capsys.readouterr().err == f"\rstepwatch: {SPELT_OUT}, 5 s of about 10 s"
+
+
+def test_the_progress_line_leaves_no_thread_and_no_start_method():
+    code = (
+        "import multiprocessing, sys, threading; from stepwatch._core.progress import Progress;"
+        "sys.stderr.isatty = lambda: True; line = Progress(10); line.update(5, 'a'); line.close();"
+        "print(threading.active_count(), multiprocessing.get_start_method(allow_none=True))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, "of about 10 s" in done.stderr) == ("1 None\n", True)
 
 
 @pytest.mark.parametrize("make", WITH_TABLES)

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 import stepwatch as sw
-from stepwatch._core.saving import check_replaceable, write_whole
+from stepwatch._core.saving import check_replaceable
+from stepwatch._core.writing import write_whole
 
 resource = pytest.importorskip("resource", reason="needs POSIX files")
 
@@ -139,9 +140,10 @@ def test_a_pipe_is_written_into(tmp_path):
 
 def test_the_file_that_output_is_redirected_to_is_added_to_in_order(path):
     code = (
-        "import sys, pathlib; from stepwatch._core import saving; log = pathlib.Path(sys.argv[1]);"
+        "import sys, pathlib; from stepwatch._core import saving, writing;"
+        "log = pathlib.Path(sys.argv[1]);"
         "print(' before'); saving.check_replaceable(log, 'json');"
-        "saving.write_whole(log, 'report'); print(' after')"
+        "writing.write_whole(log, 'report'); print(' after')"
     )
     with path.open("a") as log:
         subprocess.run([sys.executable, "-c", code, path], stdout=log, check=True)

@@ -1,1 +1,1 @@
-"""Argument checks, display, progress and lazy imports. Nothing here imports PyTorch."""
+"""Plumbing that has nothing to do with PyTorch: argument checks, text, tables and saving."""

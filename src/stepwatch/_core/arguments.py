@@ -1,5 +1,6 @@
 """Checks of the arguments that several helpers take."""
 
+import contextlib
 import inspect
 import math
 import operator
@@ -19,11 +20,10 @@ def check_positive(value: object, name: str, kind: str = "a number of seconds") 
 
 
 def check_count(value: Any, name: str, least: int = 1) -> int:
-    try:
-        if not isinstance(value, bool) and (count := operator.index(value)) >= least:
-            return count
-    except TypeError:
-        pass
+    """The value as an int, or an error if it is no whole number of at least `least`."""
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
     raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
@@ -33,18 +33,22 @@ def check_margin(margin: object) -> None:
 
 
 def check_function(fn: object, what: str, *arguments: str) -> None:
-    """`arguments` names those that it will be called with."""
-    head = " ".join(["lambda", *arguments])
+    """Raise unless calling `fn` with the named `arguments` would do its work."""
+    wrapper = " ".join(["lambda", *arguments])
     if not callable(fn):
         raise TypeError(
             f"{what} must be a callable, not a {type(fn).__name__}. "
-            f"Pass the function and not its result: `{head}: model(x)`, not `model(x)`."
+            f"Pass the function and not its result: `{wrapper}: model(x)`, not `model(x)`."
         )
-    lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-    if any(is_kind(fn) for is_kind in lazy):
+    lazy_kinds = (
+        inspect.isgeneratorfunction,
+        inspect.iscoroutinefunction,
+        inspect.isasyncgenfunction,
+    )
+    if any(is_kind(fn) for is_kind in lazy_kinds):
         raise TypeError(
             f"{what} is a generator or async function, so calling it does none of its work. "
-            f"Pass a function that runs it to the end, such as `{head}: list(fn())`."
+            f"Pass a function that runs it to the end, such as `{wrapper}: list(fn())`."
         )
     try:
         # A decorator may supply the arguments that the function inside it needs.
@@ -56,5 +60,5 @@ def check_function(fn: object, what: str, *arguments: str) -> None:
     except TypeError as error:
         given = f"one {arguments[0]}" if arguments else "no arguments"
         raise TypeError(
-            f"{what} is called with {given}, but: {error}. Wrap it: `{head}: fn(x)`."
+            f"{what} is called with {given}, but: {error}. Wrap it: `{wrapper}: fn(x)`."
         ) from None

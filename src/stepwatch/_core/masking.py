@@ -4,8 +4,8 @@ import re
 import shlex
 
 MASK = "…"
-LONGEST_PLAIN = 16  # characters. Names such as "attention_mask" fit, and keys and tokens do not.
-LONGEST_MIXED = 8  # for text with letters and digits, as a password has
+MAX_LENGTH = 16  # characters. Names such as "attention_mask" fit, and keys and tokens do not.
+MAX_MIXED_LENGTH = 8  # for text with letters and digits, as a password has
 SECRET_NAME = re.compile(r"(?i)passw|pwd|secret|credential|auth|api.?key|[-_]key\b|token(?![a-z])")
 COMMENT_OR_STRING = re.compile(
     r"""(?P<comment>[ \t]*\#[^\n]*)
@@ -50,12 +50,12 @@ def masked_command(command: str) -> str:
 
 
 def masked_traceback(text: str) -> str:
-    """With the lines of code in it masked, which Python indents by four spaces."""
+    """A traceback with its lines of code masked. Python indents those by four spaces."""
     return re.sub(r"(?m)^    .*", lambda line: masked_code(line[0]), text)
 
 
 def _may_be_secret(text: str, name: str) -> bool:
-    """`name` is what comes before the text: its option, or the start of its line."""
+    """Judge the text by its length, and by `name`: its option, or the start of its line."""
     is_mixed = re.search(r"\d", text) and re.search(r"[A-Za-z]", text)
-    longest = LONGEST_MIXED if is_mixed else LONGEST_PLAIN
+    longest = MAX_MIXED_LENGTH if is_mixed else MAX_LENGTH
     return len(text) > longest or bool(text and SECRET_NAME.search(name))

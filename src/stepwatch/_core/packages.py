@@ -37,11 +37,11 @@ def bounds() -> dict[str, str]:
 
 
 def missing(modules: Iterable[str]) -> list[str]:
-    return [module for module in modules if not _is_there(module)]
+    return [module for module in modules if not _is_installed(module)]
 
 
 def version_of(module: str) -> str | None:
-    """None if no installer left a note of it."""
+    """The installed version, or None if the module has no metadata."""
     try:
         return metadata.version(install_name(module))
     except metadata.PackageNotFoundError:
@@ -57,7 +57,8 @@ def too_old(modules: Iterable[str], newer: Mapping[str, str] | None = None) -> l
     return [
         module
         for module in modules
-        if (version := version_of(module)) and _numbers(version) < _numbers(oldest(module, newer))
+        if (version := version_of(module))
+        and _version_numbers(version) < _version_numbers(oldest(module, newer))
     ]
 
 
@@ -72,12 +73,12 @@ def require(purpose: str, *modules: str) -> None:
         )
 
 
-def _is_there(module: str) -> bool:
+def _is_installed(module: str) -> bool:
     try:
         return find_spec(module) is not None
     except ModuleNotFoundError:  # Its parent is missing.
         return False
 
 
-def _numbers(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)]

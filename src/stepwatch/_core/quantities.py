@@ -31,7 +31,7 @@ def check_quantities(value: Any, place: str = "$") -> None:
 
 
 def check_field(name: str, value: Any, place: str) -> None:
-    """The same for a field, whose name may allow it more."""
+    """Check the numbers in one field. A loss or an interval is allowed more than the others."""
     if "loss" in name:
         return  # A loss can be negative, and a run that diverged has no finite one.
     if "interval" in name and isinstance(value, list | tuple) and math.inf in value[1:]:

@@ -40,7 +40,8 @@ def verdict(word: str) -> Marked:
 
 
 def table(rows: Rows) -> Marked:
-    return Marked(display.text_table(rows), display.html_table([[*map(html_of, r)] for r in rows]))
+    html_rows = [[html_of(cell) for cell in row] for row in rows]
+    return Marked(display.text_table(rows), display.html_table(html_rows))
 
 
 def bottleneck(name: str, evidence: str, *parts: Marked) -> Marked:
@@ -88,11 +89,14 @@ class Report:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Lookup(Report, Mapping[Key, Entry]):
+    """A result that is also a read-only mapping."""
+
     entries: dict[Key, Entry]
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """The first release pickled the entries under a private name."""
-        vars(self).update({"entries" if key[0] == "_" else key: it for key, it in state.items()})
+        """Open a pickle of version 0.1 too, which has the entries under a private name."""
+        for name, value in state.items():
+            vars(self)["entries" if name.startswith("_") else name] = value
 
     def __getitem__(self, key: Key) -> Entry:
         if key not in self.entries:

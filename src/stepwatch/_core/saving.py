@@ -1,31 +1,22 @@
-"""Results as versioned JSON files, and writing a file without harm to what was there."""
+"""Saving results as versioned JSON files, which replace only other results, and reading them."""
 
-import contextlib
-import errno
 import json
 import math
 import os
 import re
-import shutil
-import stat
-import sys
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from stepwatch._core.quantities import check_quantities
+from stepwatch._core.writing import descriptor_of, write_whole
 
 FORMAT = 1
 FileName = str | os.PathLike[str]
 
 RELEASED_KINDS = {"Measurement", "Comparison", "Diagnosis", "Run"}
-START_BYTES = 4096  # enough to tell a report by
-STDOUT, STDERR = 1, 2
-ANY_WRITE_PERMISSION = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
-# The folder is read-only, we may not give the copy its owner or mode, or the file is a mount.
-NO_COPY_ALLOWED = {errno.EACCES, errno.EROFS, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EBUSY}
+HEAD_BYTES = 4096  # how much of a file is read, to see whether it is a report
 
 
 class Saveable:
@@ -40,7 +31,7 @@ class Saveable:
         """
         path = Path(path).expanduser()
         check_replaceable(path, "json")
-        saved = {"format": FORMAT, "kind": type(self).__name__, **_plain(self)}
+        saved = {"format": FORMAT, "kind": type(self).__name__, **_to_json(self)}
         write_whole(path, json.dumps(saved, indent=1))
 
 
@@ -51,12 +42,12 @@ def check_replaceable(path: Path, kind: Literal["json", "html"]) -> None:
     """
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file, such as {path / f'report.{kind}'}.")
-    if not path.is_file() or _open_stream(path) is not None:
+    if not path.is_file() or descriptor_of(path) is not None:
         return  # It is missing, or is only written into.
     way_out = "Choose another name, or remove the file first."
     try:
         with path.open("rb") as file:
-            start = file.read(START_BYTES)
+            start = file.read(HEAD_BYTES)
     except OSError as error:
         raise ValueError(
             f"{path} cannot be read ({error.strerror}), so it is not replaced. {way_out}"
@@ -71,7 +62,7 @@ def check_replaceable(path: Path, kind: Literal["json", "html"]) -> None:
 
 
 def _starts_a_result(text: str) -> bool:
-    """Each begins with its format. Its kind follows, or else a trace's verdict or the trials."""
+    """A result begins with its format, and then its kind, a trace's verdict or its trials."""
     kinds = RELEASED_KINDS | {kind.__name__ for kind in Saveable.__subclasses__()}
     openings = ['"bottleneck":', '"trials":', *(f'"kind":"{kind}"' for kind in kinds)]
     found = re.match(r'\{"format":\d+,(.*)', "".join(text.split()))
@@ -83,115 +74,8 @@ def _starts_a_page(text: str) -> bool:
     return text.lstrip().startswith("<") and title.startswith("stepwatch: ")
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Write a file whole or not at all, and change nothing about it but its content.
-
-    A link is followed, and a pipe or a device is written into. A regular file gives way to a
-    finished copy, since a reader may come at any moment, and so may a kill. Where no copy could
-    take its place, it is overwritten, and restored if that fails.
-    """
-    # A file name that is not UTF-8 reaches the text as surrogates, which cannot be encoded.
-    content = text.encode("utf-8", "backslashreplace")
-    if (descriptor := _open_stream(path)) is not None:
-        _write_to_stream(descriptor, content)
-    elif not path.exists():
-        _create(path, content)
-    elif path.is_file():
-        _replace(path, content)
-    else:
-        path.write_bytes(content)
-
-
-def _open_stream(path: Path) -> int | None:
-    """The descriptor of ours that a path such as /dev/stdout or /dev/fd/3 stands for, if any.
-
-    After `>> log` such a path leads to a regular file, which must be added to and not replaced.
-    """
-    descriptors = [STDOUT, STDERR]
-    if path.parent.name == "fd" and path.name.isdecimal():
-        descriptors = [int(path.name)]
-    for descriptor in descriptors:
-        with contextlib.suppress(OSError):  # The file is missing, or the stream is closed.
-            if os.path.samestat(path.stat(), os.fstat(descriptor)):
-                return descriptor
-    return None
-
-
-def _write_to_stream(descriptor: int, content: bytes) -> None:
-    for printed in (sys.stdout, sys.stderr):  # What was printed earlier comes first.
-        if printed is not None and not printed.closed:
-            printed.flush()
-    with open(descriptor, "wb", closefd=False) as stream:
-        stream.write(content)
-
-
-def _create(path: Path, content: bytes) -> None:
-    target = Path(os.path.realpath(path))
-    if target.is_symlink():
-        raise OSError(f"{path} is a link that leads in a circle. Remove it, or name another file.")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(
-            f"There is no folder {target.parent} for {target.name}. Make it first."
-        )
-    try:
-        _move_into_place(target, content, like=None)
-    except PermissionError:
-        raise PermissionError(
-            f"{path} cannot be made, since its folder is read-only. Choose another folder."
-        ) from None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    earlier = path.stat()
-    # Root may write to anything, so the mode is looked at too.
-    if not os.access(path, os.W_OK) or not earlier.st_mode & ANY_WRITE_PERMISSION:
-        raise PermissionError(f"{path} is read-only. Make it writable, or choose another name.")
-    if earlier.st_nlink > 1:  # Its other names would be left with the old content.
-        _overwrite(path, content)
-        return
-    try:
-        _move_into_place(path.resolve(), content, like=earlier)
-    except OSError as error:
-        if error.errno not in NO_COPY_ALLOWED:
-            raise
-        _overwrite(path, content)
-
-
-def _move_into_place(target: Path, content: bytes, like: os.stat_result | None) -> None:
-    """Write a draft beside `target`, with the owner and permissions of `like`, and rename it."""
-    draft = target.with_name(f".stepwatch-{os.urandom(8).hex()}.tmp")
-    # Only we may open it until it has the right group. A new file's mode is left to the umask.
-    mode = 0o666 if like is None else like.st_mode & 0o600
-    try:
-        with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
-            if like is not None:
-                made = draft.stat()
-                if (made.st_uid, made.st_gid) != (like.st_uid, like.st_gid):
-                    os.chown(draft, like.st_uid, like.st_gid)
-                shutil.copystat(target, draft)  # the mode, and any access control list
-            file.write(content)
-        draft.replace(target)
-    finally:
-        if draft.exists():
-            draft.unlink()
-
-
-def _overwrite(path: Path, content: bytes) -> None:
-    def fill(data: bytes) -> None:
-        # Not emptied first, so that on a full disk there is still room for the old content.
-        with path.open("r+b") as file:
-            file.write(data)
-            file.truncate()
-
-    earlier = path.read_bytes()
-    try:
-        fill(content)
-    except BaseException:
-        fill(earlier)
-        raise
-
-
 def read(path: Path, kinds: Sequence[type]) -> Any:
+    """The saved result at `path`, which must be of one of these classes."""
     import msgspec
 
     by_name = {kind.__name__: kind for kind in kinds}
@@ -206,7 +90,7 @@ def read(path: Path, kinds: Sequence[type]) -> Any:
         raise ValueError(f"{path} has format {version!r}, and we read {FORMAT}. Upgrade stepwatch.")
     kind = by_name[saved["kind"]]
     try:
-        result: Any = msgspec.convert(saved, kind, strict=False, dec_hook=_built)
+        result: Any = msgspec.convert(saved, kind, strict=False, dec_hook=_from_json)
         check_quantities(result)
     except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}. Save the result again.") from None
@@ -219,22 +103,22 @@ def read(path: Path, kinds: Sequence[type]) -> Any:
     return result
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if hasattr(value, "_to_saved"):
-        return _plain(value._to_saved())
+        return _to_json(value._to_saved())
     if is_dataclass(value):
-        return {each.name: _plain(getattr(value, each.name)) for each in fields(value)}
+        return {each.name: _to_json(getattr(value, each.name)) for each in fields(value)}
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _to_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_to_json, value))
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no infinity.
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _built(kind: Any, value: Any) -> Any:
-    """Arrays hold time intervals. Any other class that is no dataclass builds itself."""
+def _from_json(kind: Any, value: Any) -> Any:
+    """Build what msgspec cannot: a class with a `_from_saved`, or a trace's array of spans."""
     import numpy as np
 
     if hasattr(kind, "_from_saved"):

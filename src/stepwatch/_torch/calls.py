@@ -1,4 +1,4 @@
-"""Hearing of every call of a module, and every batch of a loader, for the rest of the process."""
+"""Intercepting every call of a module and every batch of a loader, for the rest of the process."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 def wrap_module_calls(
     wrapper: Callable[[Callable[[], Any], nn.Module, dict[Any, Any]], Any],
 ) -> None:
-    """`wrapper` gets a function that makes the call, the module, and its arguments.
+    """Route each module call through `wrapper(make_the_call, module, arguments)`.
 
     PyTorch's global pre-hooks would not see the arguments that are passed by name.
     """
@@ -32,8 +32,9 @@ def hear_of_batches(listener: Callable[[Any], None]) -> None:
     fetch = _BaseDataLoaderIter.__next__
 
     @functools.wraps(fetch)
-    def heard(iterator: Any) -> Any:
-        listener(batch := fetch(iterator))
+    def fetch_and_report(iterator: Any) -> Any:
+        batch = fetch(iterator)
+        listener(batch)
         return batch
 
-    _BaseDataLoaderIter.__next__ = heard  # type: ignore[method-assign, assignment]
+    _BaseDataLoaderIter.__next__ = fetch_and_report  # type: ignore[method-assign, assignment]

@@ -17,7 +17,7 @@ def groups_of_several() -> list[Any]:
 
 
 def default_store() -> Any:
-    """The key-value store that the ranks met through. It is on the host, whatever the backend."""
+    """The job's key-value store, which is on the host whatever the backend."""
     return dist.distributed_c10d._get_default_store()
 
 

@@ -43,5 +43,5 @@ def _rewind_generators(backend: Any) -> None:
 
 
 def identity_of(generator: torch.Generator) -> int:
-    """Each operator call wraps the same generator in a new Python object."""
+    """A number that identifies a generator, which each operator call wraps in a new object."""
     return int(generator._cdata)  # type: ignore[attr-defined]

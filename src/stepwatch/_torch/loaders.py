@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import threading
 import traceback
@@ -9,17 +10,60 @@ from collections.abc import Iterator
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
-FEEDER_SECONDS = 5
+from torch.utils.data._utils import worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+FEEDER_SECONDS = 5  # how long to wait for a queue's thread to end
 
 
 def setting_of(loader: object, name: str) -> int:
-    """0 where it has none. A DataLoader's iterator has the same attributes with an underscore."""
+    """A whole-number setting of a loader or of its iterator, or 0 if it has none."""
     value = getattr(loader, name, getattr(loader, f"_{name}", 0))
     return value if isinstance(value, int) else 0
 
 
+def loaders_in_zip(joined: object) -> dict[int, Any]:
+    """The loaders' iterators by their places, or nothing if this is no `zip` of a `DataLoader`.
+
+    A `cycle` hides what it repeats, and beside a loader it is taken to repeat another.
+    """
+    if not isinstance(joined, zip):
+        return {}
+    iterators = joined.__reduce__()[1]
+    if not any(isinstance(each, _BaseDataLoaderIter) for each in iterators):
+        return {}
+    kinds = _BaseDataLoaderIter, itertools.cycle
+    return {place: each for place, each in enumerate(iterators) if isinstance(each, kinds)}
+
+
+def mode_of_combined(loader: Any) -> str | None:
+    """The mode of Lightning's `CombinedLoader`, from either of its packages, or else None."""
+    if any(kind.__name__ == "CombinedLoader" for kind in type(loader).__mro__):
+        return getattr(loader, "_mode", None)
+    return None
+
+
+class WatchedInfo:
+    """What `get_worker_info()` returns after `watch_worker_info`."""
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+        self.was_asked = False
+
+    def __getattr__(self, name: str) -> Any:
+        # A worker_init_fn is given its id, and takes the dataset from here to set its share.
+        if name in ("id", "dataset"):
+            self.was_asked = True
+        return getattr(self.real, name)
+
+
+def watch_worker_info() -> None:
+    """From now on, note in this worker whether the dataset asks which worker it is in."""
+    worker._worker_info = WatchedInfo(worker._worker_info)  # type: ignore[assignment]
+
+
 def stop_workers(loader: Any, iterator: Any) -> None:
-    """At once, although a traceback may still hold the iterator."""
+    """Stop an iterator's workers now, although a traceback may still hold the iterator."""
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
         if getattr(loader, "_iterator", None) is iterator:
@@ -33,12 +77,12 @@ def no_helpers_left() -> Iterator[None]:
         "_forkserver_pid": forkserver._forkserver,
         "_pid": resource_tracker._resource_tracker,
     }
-    absent = [helper for name, helper in helpers.items() if getattr(helper, name, 0) is None]
+    not_running = [helper for name, helper in helpers.items() if getattr(helper, name, 0) is None]
     children, threads = set(multiprocessing.active_children()), set(threading.enumerate())
     method = multiprocessing.get_start_method(True)
 
     def started() -> list[Any]:
-        return [each for each in absent if any(getattr(each, name, None) for name in helpers)]
+        return [each for each in not_running if any(getattr(each, name, None) for name in helpers)]
 
     try:
         yield

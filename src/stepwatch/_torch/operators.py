@@ -32,6 +32,7 @@ def is_watched() -> bool:
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
+    """Hide the operators inside from every dispatch mode and function mode."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
@@ -66,7 +67,7 @@ def written_by(operator: Any, arguments: dict[str, Any]) -> list[Tensor]:
 
 
 def is_random(operator: Any, arguments: dict[str, Any]) -> bool:
-    """Attention and recurrent kernels are tagged as random even where their dropout is off."""
+    """Whether this call draws random numbers. Some have the tag even with their dropout off."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     switches = ("dropout_p", "dropout", "train", "training")

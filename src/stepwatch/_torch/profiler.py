@@ -1,4 +1,4 @@
-"""What the profiler knows and has no public way to tell."""
+"""The private parts of PyTorch's profiler: whether one is running, and its raw events."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ PROFILER_CHATTER = re.compile(
 
 
 def running_profiler() -> str | None:
-    """PyTorch's name for the kind that is recording on this thread, such as "KINETO"."""
+    """PyTorch's name for the profiler that is recording on this thread, such as "KINETO"."""
     if not torch.autograd._profiler_enabled():
         return None
     return str(torch._C._autograd._profiler_type().name)
@@ -30,22 +30,26 @@ def is_free_to_profile() -> bool:
 
 
 def stop_recording_here() -> None:
-    """For a forked child, which inherits a profiler that nobody would ever stop."""
+    """Stop recording in a forked child, which inherits a profiler that nobody would stop."""
     torch.autograd._enable_record_function(False)
 
 
 def results_of(profiler: Any) -> Any:
-    """The raw events of its last recording, or None before it has stopped."""
+    """The raw events of a profiler's last recording, or None before it has stopped."""
     return getattr(getattr(profiler, "profiler", profiler), "kineto_results", None)
 
 
 def allocations_of(fn: Callable[[], object]) -> list[Any]:
-    """In order, with `device`, `ptr`, `alloc_size` (below 0 to free) and `total_allocated`."""
+    """The allocations and frees of one call, in order.
+
+    Each has a `device`, a `ptr`, an `alloc_size` (negative for a free) and a `total_allocated`.
+    """
     profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
     with without_profiler_chatter(), profile:
         fn()
     tree = results_of(profile).experimental_event_tree()
-    events = [it for it in traverse_dfs(tree) if it.tag == torch._C._profiler._EventType.Allocation]
+    allocation = torch._C._profiler._EventType.Allocation
+    events = [event for event in traverse_dfs(tree) if event.tag == allocation]
     return [event.extra_fields for event in sorted(events, key=lambda event: event.start_time_ns)]
 
 

@@ -13,24 +13,24 @@ from torch import backends
 
 from stepwatch._torch import tf32
 
-Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # its getter and its setter
 MATMUL = backends.cuda.matmul
 REDUCTIONS = [f"allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")]
 
 
 def _matmul_flag(flag: str) -> Any:
-    """In newer versions, a reduction's setter also writes its split-K flag."""
+    """A flag's value, with its split-K flag in the versions whose setter writes both."""
     value, split_k = getattr(MATMUL, flag), getattr(MATMUL, f"{flag}_split_k", None)
     return value if split_k is None else (value, split_k)
 
 
 def _flushes_denormals() -> bool:
-    """PyTorch has no getter. The flag is the processor's, so Python's arithmetic shows it."""
+    """Read the processor's flag through Python's arithmetic, since PyTorch has no getter."""
     return sys.float_info.min / 2 == 0
 
 
 def _default_device() -> torch.device:
-    """A default of None leaves a mark, on which torch 2.6's getter fails. This clears it."""
+    """The default device. A default of None leaves a mark that breaks torch 2.6's getter."""
     if vars(torch._GLOBAL_DEVICE_CONTEXT).get("device_context", False) is None:
         del torch._GLOBAL_DEVICE_CONTEXT.device_context
     return torch.get_default_device()

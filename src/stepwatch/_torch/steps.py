@@ -1,4 +1,7 @@
-"""Hearing of each optimizer step, and of each recompile, without being the one to import torch."""
+"""What a watched script's PyTorch can tell: its optimizer steps, recompiles and ranks.
+
+Nothing here imports torch, so that the script can set its environment first.
+"""
 
 import sys
 from collections.abc import Callable
@@ -27,7 +30,7 @@ class StepHook:
             self._handle.remove()
 
     def find_spec(self, *_: object, **__: object) -> None:
-        """Python asks this at every import. It finds nothing."""
+        """Register the hook if that is possible by now. Python calls this at every import."""
         module = sys.modules.get("torch.optim.optimizer")
         if not self._handle and hasattr(module, "register_optimizer_step_post_hook"):
             # If the compiler traced the hook, its count would force a recompile at each step.
@@ -35,8 +38,8 @@ class StepHook:
             self._handle = module.register_optimizer_step_post_hook(hook)  # type: ignore[union-attr]
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
-        # One optimizer's step may call another's, or its parent class's.
-        if sum(frame.f_code.co_qualname == STEP_WRAPPER for frame in stack()) < 2:
+        # One optimizer's step may call another's, or its parent class's. Only the outermost counts.
+        if [frame.f_code.co_qualname for frame in stack()].count(STEP_WRAPPER) < 2:
             self._stepped(optimizer)
 
 
@@ -64,6 +67,6 @@ def recorded_operators() -> int:
 
 
 def agreed(name: str, proposal: int) -> int:
-    """The first rank's proposal. It goes through the job's store, so no rank waits for another."""
+    """The value that was proposed first under this name, by any rank. No rank has to wait."""
     store = sys.modules["torch"].distributed.distributed_c10d._get_default_store()
     return int(store.compare_set(name, "", str(proposal)))

@@ -15,10 +15,14 @@ import torch
 
 Node = tuple[str, str]
 HAS_TREE = hasattr(torch.backends, "fp32_precision")
-PARENTS = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")] * HAS_TREE
-LEAVES = [("cuda", "matmul"), *(("mkldnn", op) for op in ("matmul", "conv", "rnn"))] * HAS_TREE
-CUDNN = [("cuda", "conv"), ("cuda", "rnn")] * HAS_TREE
-# The public attributes wrap its getter and setter, and mkldnn's writes to the wrong node.
+PARENTS: list[Node] = []
+LEAVES: list[Node] = []
+CUDNN: list[Node] = []
+if HAS_TREE:
+    PARENTS = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
+    LEAVES = [("cuda", "matmul"), ("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn")]
+    CUDNN = [("cuda", "conv"), ("cuda", "rnn")]
+# The tree is read and written here, since mkldnn's public attribute writes to the wrong node.
 _NATIVE: Any = torch._C
 
 
@@ -45,7 +49,8 @@ def tf32_flags(allowed: tuple[bool, bool] | None) -> Iterator[None]:
         if allowed is not None:
             matmul, cudnn = allowed
             tree = dict.fromkeys(PARENTS + LEAVES, "none")
-            tree |= dict.fromkeys(LEAVES[:1], "tf32" if matmul else "ieee")
+            if HAS_TREE:
+                tree["cuda", "matmul"] = "tf32" if matmul else "ieee"
             cudnn_tree = dict.fromkeys(CUDNN, "tf32" if cudnn else "ieee")
             write_flags(Flags(tree, "high" if matmul else "highest", cudnn_tree, cudnn))
         yield
@@ -69,7 +74,7 @@ def read_flags() -> Flags:
 
 
 def _older_cudnn_flag(cudnn_tree: dict[Node, str]) -> bool:
-    """It can be read only while both nodes agree with it, so see whether "tf32" does."""
+    """Read `cudnn.allow_tf32`, whose getter raises unless both of cuDNN's nodes agree with it."""
     with contextlib.suppress(RuntimeError):
         return bool(torch.backends.cudnn.allow_tf32)
     differing = {node: own for node, own in cudnn_tree.items() if own != "tf32"}

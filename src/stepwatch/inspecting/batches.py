@@ -1,4 +1,4 @@
-"""Batches of any shape: tensors inside tuples, lists, dicts and plain objects."""
+"""Counting the samples in a batch of any shape: tensors in tuples, lists, dicts and objects."""
 
 import contextlib
 import copy
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler
 
-from stepwatch._torch.several_loaders import loaders_in_zip, mode_of_combined
+from stepwatch._torch.loaders import loaders_in_zip, mode_of_combined
 
 SizeOf = Callable[[Any], int | None]
+LAYOUTS = ["batch first", "lists as fields", "time first", "list of samples"]  # likeliest first
 
 
 def _leaves_of(batch: Any, seen: set[int] | None = None) -> Iterator[Tensor | np.ndarray]:
@@ -23,10 +24,9 @@ def _leaves_of(batch: Any, seen: set[int] | None = None) -> Iterator[Tensor | np
         yield batch
     elif id(batch) not in seen and not callable(batch):
         seen.add(id(batch))
-        held = (
-            batch if isinstance(batch, Mapping | tuple | list) else getattr(batch, "__dict__", {})
-        )
-        for part in held.values() if isinstance(held, Mapping) else held:
+        if not isinstance(batch, Mapping | tuple | list):
+            batch = getattr(batch, "__dict__", {})
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
             yield from _leaves_of(part, seen)
 
 
@@ -43,44 +43,54 @@ class SampleCounter:
     """Counts the samples in the batches of a loader, a `CombinedLoader` or a `zip` of loaders.
 
     Some batches are time-first, and some are tuples with an entry for each sample. Where the loader
-    states its batch size, each batch rules out the places that give a size it cannot have.
+    states its `batch_size`, each batch rules out the layouts that give a size it cannot have.
     """
 
     def __init__(self, loader: object) -> None:
-        self._several = _counter_of_several(loader)
+        self._count_several = _counter_of_several(loader)
         sampler = getattr(loader, "batch_sampler", None)
         stated = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
-        self.stated = stated if isinstance(stated, int) else None
-        self._places = [0, 1, 2, 3]
-        self._last: int | None = None  # the size of an epoch's last batch
-        if self.stated and type(sampler) is BatchSampler:
+        self.batch_size = stated if isinstance(stated, int) else None
+        self._layouts = LAYOUTS
+        self._last_size: int | None = None  # of an epoch's last batch
+        if self.batch_size and type(sampler) is BatchSampler:
             with contextlib.suppress(TypeError):  # It has no length.
                 count = max(len(sampler.sampler), 1)  # type: ignore[arg-type]
-                self.stated, self._last = min(self.stated, count), (count - 1) % self.stated + 1
+                self._last_size = (count - 1) % self.batch_size + 1
+                self.batch_size = min(self.batch_size, count)
 
     def __call__(self, batch: Any) -> int | None:
-        if self._several:
-            return self._several(batch)
-        if self.stated is None or self._places == [0]:
+        if self._count_several:
+            return self._count_several(batch)
+        if self.batch_size is None or self._layouts == ["batch first"]:
             return samples_in(batch)
-        parts = list(batch.values()) if isinstance(batch, Mapping) else batch
-        inner = parts[0] if isinstance(parts, tuple | list) and parts else None
-        wide = next((leaf for leaf in _leaves_of(batch) if leaf.ndim > 1), None)
-        lengths = [len(each) if isinstance(each, tuple | list) else None for each in (inner, batch)]
-        second = None if wide is None else _size(wide, 1)
-        sizes = [samples_in(batch), lengths[0], second, lengths[1]]
-        short = [self._last] if self._last else range(1, self.stated)
-        if len(self._places) == len(sizes) and (self.stated in sizes or not self._last):
-            short = []  # Until a batch has been full, a small size may be any dimension.
-        possible = [at for at in self._places if sizes[at] in (self.stated, *short)]
-        self._places = possible or self._places
-        if self._last and self._last in [sizes[at] for at in possible]:
-            return self._last
-        return min(sizes[self._places[0]] or self.stated, self.stated)
+        sizes = _size_by_layout(batch)
+        allowed = [self.batch_size]
+        # Until a batch has been full, a small size may be any dimension.
+        if self._layouts != LAYOUTS or (self._last_size and self.batch_size not in sizes.values()):
+            allowed += [self._last_size] if self._last_size else range(1, self.batch_size)
+        possible = [layout for layout in self._layouts if sizes[layout] in allowed]
+        self._layouts = possible or self._layouts
+        if self._last_size and any(sizes[layout] == self._last_size for layout in possible):
+            return self._last_size
+        return min(sizes[self._layouts[0]] or self.batch_size, self.batch_size)
+
+
+def _size_by_layout(batch: Any) -> dict[str, int | None]:
+    """The number of samples that the batch would hold, if it had each of the `LAYOUTS`."""
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    first = fields[0] if isinstance(fields, tuple | list) and fields else None
+    matrix = next((leaf for leaf in _leaves_of(batch) if leaf.ndim > 1), None)
+    return {
+        "batch first": samples_in(batch),
+        "lists as fields": len(first) if isinstance(first, tuple | list) else None,
+        "time first": None if matrix is None else _size(matrix, 1),
+        "list of samples": len(batch) if isinstance(batch, tuple | list) else None,
+    }
 
 
 def counter_of_nested(nested: Any, loaders: Sequence[object]) -> SizeOf:
-    """For batches that are laid out as `nested` is: a loader, or dicts and lists of `loaders`."""
+    """A counter for batches that mirror `nested`: a loader, or dicts and lists of `loaders`."""
     if any(nested is loader for loader in loaders):
         return SampleCounter(nested)
     places = nested.items() if isinstance(nested, Mapping) else enumerate(nested)
@@ -99,8 +109,7 @@ def _size_of_nested(counters: Mapping[Any, SizeOf], batch: Any) -> int | None:
 
 def _counter_of_several(loader: Any) -> SizeOf | None:
     if zipped := loaders_in_zip(loader):
-        counters: dict[int, SizeOf] = {place: SampleCounter(it) for place, it in zipped.items()}
-        return partial(_total, counters)
+        return partial(_total, {place: SampleCounter(each) for place, each in zipped.items()})
     mode = mode_of_combined(loader)
     if mode is None:
         return None

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
 
 import psutil
@@ -16,8 +17,8 @@ from stepwatch._core.reports import Axes, DataFrame, frame_of
 from stepwatch.inspecting.nvml import Gpu
 from stepwatch.measuring.devices import Device, accelerators_in_use, checked_device
 
-SHORTEST = 0.1  # seconds. The system counts CPU time in ticks of 10 ms or so.
-WORKERS_GAP = 30  # times as long as it took to read their memory
+MIN_CPU_SECONDS = 0.1  # The system counts CPU time in ticks of 10 ms or so.
+WORKERS_GAP = 30  # The workers' memory is read again after this many times the cost of reading it.
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,10 @@ class ResourceMonitor:
         if self._thread is not None:
             raise RuntimeError("This monitor is running already. Use one `with monitor:`.")
         self._process, self._stop = psutil.Process(), threading.Event()
-        self._gpu, self._watched, self._lock = Gpu(None), False, threading.Lock()
+        self._gpu, self._has_gpu, self._lock = Gpu(None), False, threading.Lock()
         self._find_gpu()
         self._workers_due = 0.0
-        self._time, self._used = time.perf_counter(), self._cpu_seconds()
+        self._last_time, self._cpu_total = time.perf_counter(), self._cpu_seconds()
         self._thread = threading.Thread(target=self._run, name="stepwatch monitor", daemon=True)
         self._thread.start()
         return self
@@ -91,7 +92,7 @@ class ResourceMonitor:
             self._stop.set()
             self._thread.join()
             self._thread = None
-            self._read()
+            self._take_reading()
             self._gpu.close()
 
     def __getstate__(self) -> dict[str, object]:
@@ -122,11 +123,9 @@ class ResourceMonitor:
             return "No reading yet. Run the loop inside `with monitor:`."
         share, used = self.gpu_utilisation, self.peak_gpu_memory
         missing = f"unavailable ({self.gpu_unavailable or 'NVML gave no answer'})"
+        cores = "unavailable (too short a time)" if self.cores is None else f"{self.cores:.1f}"
         rows = [
-            (
-                "CPU cores busy",
-                "unavailable (too short a time)" if self.cores is None else f"{self.cores:.1f}",
-            ),
+            ("CPU cores busy", cores),
             ("peak memory", display.format_bytes(memory)),
             ("GPU utilisation", missing if share is None else f"{share:.0%}"),
             ("peak GPU memory", "unavailable" if used is None else display.format_bytes(used)),
@@ -135,21 +134,21 @@ class ResourceMonitor:
 
     def _run(self) -> None:
         while not self._stop.wait(self._interval):
-            self._read()
+            self._take_reading()
 
     def _find_gpu(self) -> None:
         # The loop may move its model to a GPU only after the monitor has started.
-        if not self._watched:
+        if not self._has_gpu:
             device: torch.device | None = self._device or next(iter(accelerators_in_use()), None)
-            self._gpu, self._watched = Gpu(device), device is not None
+            self._gpu, self._has_gpu = Gpu(device), device is not None
 
-    def _read(self) -> int:
-        """Take a reading now, from any thread. Returns how many there are."""
+    def _take_reading(self) -> int:
+        """Take a reading now, from any thread. Return the number of readings so far."""
         with self._lock:
             self._find_gpu()
             now, used = time.perf_counter(), self._cpu_seconds()
-            seconds, spent = now - self._time, max(0.0, used - self._used)
-            self._time, self._used = now, used
+            seconds, spent = now - self._last_time, max(0.0, used - self._cpu_total)
+            self._last_time, self._cpu_total = now, used
             if seconds > 0:
                 memory, gpu = self._process.memory_info().rss + self._workers_memory(), self._gpu
                 reading = Reading(seconds, spent / seconds, memory, gpu.utilisation(), gpu.memory())
@@ -158,14 +157,15 @@ class ResourceMonitor:
             return len(self.readings)
 
     def _workers_memory(self) -> int:
-        """The system has to walk their pages, so large workers are read less often."""
+        """The workers' own bytes, which are slow to read and so may be a little old."""
         if (start := time.perf_counter()) >= self._workers_due:
-            self._workers = own_memory_of(it.pid for it in self._process.children(recursive=True))
+            workers = self._process.children(recursive=True)
+            self._workers_bytes = own_memory_of(worker.pid for worker in workers)
             self._workers_due = start + WORKERS_GAP * (time.perf_counter() - start)
-        return self._workers
+        return self._workers_bytes
 
     def _cpu_seconds(self) -> float:
-        """A worker that has ended is in its parent's children_user and children_system."""
+        """The CPU time of this process and its workers. One that has ended is in its parent's."""
         seconds = 0.0
         for process in (self._process, *self._process.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
@@ -174,7 +174,7 @@ class ResourceMonitor:
 
 
 def own_memory_of(pids: Iterable[int]) -> int:
-    """Resident memory would count what a forked worker shares with its parent once for each."""
+    """The bytes that these processes share with no other, such as the parent that forked them."""
     total = 0
     for pid in pids:
         with contextlib.suppress(psutil.Error):
@@ -183,17 +183,15 @@ def own_memory_of(pids: Iterable[int]) -> int:
 
 
 def cores_of(readings: list[Reading]) -> float | None:
-    return (
-        mean_of(readings, "cores") if sum(each.seconds for each in readings) >= SHORTEST else None
-    )
+    is_long_enough = sum(reading.seconds for reading in readings) >= MIN_CPU_SECONDS
+    return mean_of(readings, "cores") if is_long_enough else None
 
 
 def mean_of(readings: list[Reading], name: str) -> float | None:
-    known = [
-        (each.seconds, value) for each in readings if (value := getattr(each, name)) is not None
-    ]
-    total = sum(seconds for seconds, _ in known)
-    return sum(seconds * value for seconds, value in known) / total if known else None
+    """The mean of one field over time, or None if no reading has it."""
+    known = [reading for reading in readings if getattr(reading, name) is not None]
+    values = [getattr(reading, name) for reading in known]
+    return fmean(values, weights=[reading.seconds for reading in known]) if known else None
 
 
 def peak_of(readings: list[Reading], name: str) -> int | None:

@@ -8,7 +8,7 @@ import torch
 
 
 class Gpu:
-    """A reading that cannot be taken is None, and `unavailable` says why."""
+    """One GPU's readings. One that cannot be taken is None, and `unavailable` says why."""
 
     def __init__(self, device: torch.device | None) -> None:
         self.unavailable: str | None = None

@@ -15,8 +15,8 @@ from stepwatch.inspecting.batches import SampleCounter
 from stepwatch.measuring.devices import Device, accelerators_in_use, checked_device, wait_for
 
 FORMAT = 1
-# After a `break`, a batch that seems this much slower than the last few was not seen to end.
-LATE = 1.25
+# If the batch at a `break` seems this much slower than the last few, the `break` was seen late.
+LATE_BREAK_RATIO = 1.25
 Batch = TypeVar("Batch")
 
 
@@ -31,8 +31,8 @@ class Window:
 
 
 @dataclass(frozen=True)
-class _Watched(Generic[Batch]):
-    """Not a generator itself, which a variable could keep running after its loop has ended."""
+class _WatchedLoader(Generic[Batch]):
+    """What `watch` returns. A variable could keep a generator running after its loop has ended."""
 
     loader: Any
     start: Callable[[], Iterator[Batch]]
@@ -46,11 +46,19 @@ class _Watched(Generic[Batch]):
 
 @dataclass
 class _Loop:
-    """When its latest batch was asked for and given, and that batch's size until it is counted."""
+    """The latest batch of one loop over a watched loader."""
 
-    asked: float = 0.0
-    given: float = 0.0
-    samples: int | None = None
+    requested_at: float = 0.0
+    received_at: float = 0.0
+    samples: int | None = None  # None once it has been counted
+
+
+@dataclass
+class _OpenWindow:
+    batches: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
 
 
 class ThroughputMeter:
@@ -86,12 +94,12 @@ class ThroughputMeter:
         self._synchronize = synchronize
         self.windows: list[Window] = []
         self.total_samples = 0
-        self._warming = self._warmup
-        self._start: float | None = None
-        self._bodies: deque[float] = deque(maxlen=8)  # the latest batches' times in the loop
+        self._warmup_left = self._warmup
+        self._start: float | None = None  # None while the clock is stopped
+        self._batch_times: deque[float] = deque(maxlen=8)  # the latest batches' times in the loop
         self._loop: _Loop | None = None  # the one that started the clock, if a loop did
-        self._batches = self._samples = 0
-        self._seconds = self._waited = self._lag = 0.0
+        self._open = _OpenWindow()
+        self._longest_wait = 0.0  # for the device
 
     @property
     def samples_per_second(self) -> float | None:
@@ -116,21 +124,23 @@ class ThroughputMeter:
                 checked against the loader's ``batch_size``. For a ``zip`` of ``DataLoader`` objects
                 or a ``CombinedLoader``, it is the sum over the loaders.
         """
-        return _Watched(loader, partial(self._each, loader, samples or SampleCounter(loader)))
+        return _WatchedLoader(
+            loader, partial(self._batches_of, loader, samples or SampleCounter(loader))
+        )
 
-    def _each(
+    def _batches_of(
         self, loader: Iterable[Batch], samples: Callable[[Batch], int | None]
     ) -> Iterator[Batch]:
         if self._loop:  # It ended with `break`, but a progress bar or a variable still holds it.
-            self._break_off(self._loop)
+            self._end_loop(self._loop)
         loop = _Loop()
         if self._start is None:
             self.__enter__()
             self._loop = loop
         try:
-            loop.asked = time.perf_counter()
+            loop.requested_at = time.perf_counter()
             for batch in loader:
-                loop.given = time.perf_counter()
+                loop.received_at = time.perf_counter()
                 loop.samples = samples(batch)
                 if loop.samples is None:
                     raise TypeError(
@@ -138,37 +148,37 @@ class ThroughputMeter:
                         "from. Say how to count it: watch(loader, samples=len)."
                     )
                 yield batch
-                if not self._warming:
-                    self._bodies.append(time.perf_counter() - loop.given)
-                self._count(loop)
-                loop.asked = time.perf_counter()
+                if not self._warmup_left:
+                    self._batch_times.append(time.perf_counter() - loop.received_at)
+                self._count_batch(loop)
+                loop.requested_at = time.perf_counter()
         finally:
             if loop is self._loop:
-                self._break_off(loop)
+                self._end_loop(loop)
             elif self._start is not None:
-                self._count(loop)
+                self._count_batch(loop)
 
-    def _count(self, loop: _Loop) -> None:
+    def _count_batch(self, loop: _Loop) -> None:
         count, loop.samples = loop.samples, None
         if count is not None:
-            self.update(count, loop.given - loop.asked)
+            self.update(count, loop.received_at - loop.requested_at)
 
-    def _break_off(self, loop: _Loop) -> None:
-        """End a loop that runs the clock. Nothing tells us of a `break` until it is let go."""
+    def _end_loop(self, loop: _Loop) -> None:
+        """End a loop that runs the clock. A `break` is seen only when the loop is let go."""
         self._loop = None
-        late = time.perf_counter() - loop.given > LATE * max(self._bodies, default=0)
-        if loop.samples is None or self._warming or not late:
-            self._count(loop)
+        slowest_batch = max(self._batch_times, default=0)
+        is_late = time.perf_counter() - loop.received_at > LATE_BREAK_RATIO * slowest_batch
+        if loop.samples is None or self._warmup_left or not is_late:
+            self._count_batch(loop)
             self.__exit__()
             return
         # The last batch's time is mixed with whatever came after, so the rate does without both.
         self.total_samples, loop.samples = self.total_samples + loop.samples, None
-        queues = self._lag > max(self._bodies, default=0)
-        if queues or any(each.type != "cpu" for each in accelerators_in_use(self._device)):
-            self._batches = self._samples = 0  # Their queued work was not waited for.
-            self._seconds = self._waited = 0.0
+        on_accelerator = any(each.type != "cpu" for each in accelerators_in_use(self._device))
+        if on_accelerator or self._longest_wait > slowest_batch:
+            self._open = _OpenWindow()  # Its queued work was not waited for.
         elif self._start is not None:
-            self._seconds += max(loop.asked - self._start, 0)
+            self._open.seconds += max(loop.requested_at - self._start, 0)
         self._start = None
         self._finish_window()
 
@@ -183,16 +193,16 @@ class ThroughputMeter:
         if self._start is None:
             raise RuntimeError("The meter's clock is not running. Put the loop in `with meter:`.")
         self.total_samples += samples
-        if self._warming:
-            self._warming -= 1
-            if not self._warming:
-                self._start, self._seconds = self._now(), 0.0
+        if self._warmup_left:
+            self._warmup_left -= 1
+            if not self._warmup_left:
+                self._start, self._open.seconds = self._wait_and_read_clock(), 0.0
             return
-        self._batches += 1
-        self._samples += samples
-        self._waited += waited
-        if self._batches == self._window:
-            self._lap()
+        self._open.batches += 1
+        self._open.samples += samples
+        self._open.waited += waited
+        if self._open.batches == self._window:
+            self._add_elapsed_time()
             self._finish_window()
 
     @contextlib.contextmanager
@@ -201,24 +211,24 @@ class ThroughputMeter:
         if self._start is None:
             yield
             return
-        self._lap()
+        self._add_elapsed_time()
         self._start = None
         try:
             yield
         finally:
-            self._start = self._now()
+            self._start = self._wait_and_read_clock()
 
     def __enter__(self) -> Self:
         if self._loop and self._loop.samples is not None:
-            self._break_off(self._loop)
+            self._end_loop(self._loop)
         if self._start is not None:
             raise RuntimeError("The meter's clock is running already. Use one `with meter:`.")
-        self._start = self._now()
+        self._start = self._wait_and_read_clock()
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self._lap()
+            self._add_elapsed_time()
             self._finish_window()
         finally:
             self._start = None
@@ -255,29 +265,29 @@ class ThroughputMeter:
     def __repr__(self) -> str:
         if (rate := self.samples_per_second) is None:
             return f"No window has finished yet. The first {self._warmup} batches are warm-up."
-        waiting = (
-            f", {share:.0%} of the time waiting for data" if (share := self.waiting_share) else ""
-        )
+        share = self.waiting_share
+        waiting = f", {share:.0%} of the time waiting for data" if share else ""
         batches = sum(window.batches for window in self.windows)
         return f"{display.significant(rate)} samples/s over {batches:,} batches{waiting}"
 
-    def _now(self) -> float:
+    def _wait_and_read_clock(self) -> float:
         before = time.perf_counter()
         if self._synchronize:
             self._synchronize()
         else:
             wait_for(accelerators_in_use(self._device))
-        self._lag = max(self._lag, (now := time.perf_counter()) - before)
+        now = time.perf_counter()
+        self._longest_wait = max(self._longest_wait, now - before)
         return now
 
-    def _lap(self) -> None:
+    def _add_elapsed_time(self) -> None:
         if self._start is not None:
-            now = self._now()
-            self._seconds, self._start = self._seconds + now - self._start, now
+            now = self._wait_and_read_clock()
+            self._open.seconds += now - self._start
+            self._start = now
 
     def _finish_window(self) -> None:
         # Time with no batch in it, such as the shutdown of workers, joins the next window.
-        if self._batches:
-            self.windows.append(Window(self._batches, self._samples, self._seconds, self._waited))
-            self._batches = self._samples = 0
-            self._seconds = self._waited = 0.0
+        if self._open.batches:
+            self.windows.append(Window(**vars(self._open)))
+            self._open = _OpenWindow()

@@ -13,23 +13,23 @@ WORDS = {
     "communication": "communication",
     "other": "unexplained",
 }
-# The share that a loss needs. A sync can cost no more than the work that it waited for, so at
-# most a half.
-ENOUGH = {"data": 0.4, "overhead": 0.4, "communication": 0.4, "sync": 0.25}
-LEAD = 1.5  # over the next largest loss
-COMPUTE_ENOUGH, COMPUTE_LEAD = 0.55, 2.0
-WORTH_REMOVING = 0.25
+# A loss is any cause but arithmetic. It is the bottleneck if it has this share and this lead over
+# the next. A sync can cost no more than the work that it waited for, so at most a half.
+LOSS_SHARES = {"data": 0.4, "overhead": 0.4, "communication": 0.4, "sync": 0.25}
+LOSS_LEAD = 1.5
+COMPUTE_SHARE, COMPUTE_LEAD = 0.55, 2.0
+MIN_LOSS_SHARE = 0.25  # enough where arithmetic does not lead either
 
 
 def bottleneck_of(shares: Mapping[str, float]) -> Bottleneck:
-    losses = sorted(((share, name) for name, share in shares.items() if name != "compute"))
-    (second, _), (largest, name) = ([(0.0, "other")] * 2 + losses)[-2:]
-    leads = name in ENOUGH and largest >= max(WORTH_REMOVING, LEAD * second)
-    busy = shares.get("compute", 0) >= max(COMPUTE_ENOUGH, COMPUTE_LEAD * largest)
-    # Arithmetic can only be reduced, so a large loss that can be removed leads although it is less.
-    if leads and (largest >= ENOUGH[name] or not busy):
+    losses = [(share, name) for name, share in shares.items() if name != "compute"]
+    *_, (second, _), (largest, name) = sorted([(0.0, "other"), (0.0, "other"), *losses])
+    loss_leads = name in LOSS_SHARES and largest >= max(MIN_LOSS_SHARE, LOSS_LEAD * second)
+    compute_leads = shares.get("compute", 0) >= max(COMPUTE_SHARE, COMPUTE_LEAD * largest)
+    # Arithmetic can only be reduced, so a large loss that can be removed wins although it is less.
+    if loss_leads and (largest >= LOSS_SHARES[name] or not compute_leads):
         return cast(Bottleneck, name)
-    return "compute" if busy else "unclear"
+    return "compute" if compute_leads else "unclear"
 
 
 def in_words(shares: Mapping[str, float]) -> str:

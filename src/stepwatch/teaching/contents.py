@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 # What every chapter imports.
-BASICS = ("torch", "numpy", "scipy", "pandas", "matplotlib", "psutil")
+BASICS = ("torch", "numpy", "scipy", "pandas", "matplotlib", "psutil", "tqdm")
 # What the photos need, and what a sweep needs.
 DATA = ("sklearn", "PIL")
 SWEEPS = ("lightning", "hydra", "hydra_plugins.hydra_submitit_launcher")

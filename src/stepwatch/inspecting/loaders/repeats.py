@@ -20,8 +20,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from stepwatch._torch.loaders import stop_workers
-from stepwatch._torch.workers import WatchedInfo, watch_worker_info
+from stepwatch._torch.loaders import WatchedInfo, stop_workers, watch_worker_info
 
 # A look at the streams ends after this long, or after this many samples from each worker.
 LOOK_SECONDS = 1.0

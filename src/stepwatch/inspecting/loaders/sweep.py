@@ -223,7 +223,7 @@ def _usable(cores: list[int]) -> tuple[list[int], list[str]]:
 
 def _samples_in_an_epoch(loader: DataLoader[Any]) -> int | None:
     try:
-        size, batches = SampleCounter(loader).stated, len(loader)
+        size, batches = SampleCounter(loader).batch_size, len(loader)
         if loader.batch_size and not isinstance(loader.dataset, IterableDataset):
             return min(batches * loader.batch_size, len(loader.sampler))  # type: ignore[arg-type]
         return batches * size if size else None
