@@ -249,8 +249,8 @@ STREAMS = {
 
 @pytest.fixture
 def copies_of(monkeypatch):
-    monkeypatch.setattr(repeats, "MOST_SAMPLES", 200)
-    monkeypatch.setattr(repeats, "LOOK_SECONDS", math.inf)
+    monkeypatch.setattr(repeats, "MAX_SAMPLES", 200)
+    monkeypatch.setattr(repeats, "PROBE_SECONDS", math.inf)
 
     def find(dataset, workers=2):
         torch.manual_seed(0)  # from which the workers get their seeds

@@ -11,7 +11,7 @@ import pytest
 
 import stepwatch as sw
 from stepwatch.cli import main
-from stepwatch.inspecting.traces import events, files
+from stepwatch.inspecting.traces import chrome_json, files
 from tests.inspecting import made_traces as made
 
 RUN = made.Run().steps(made.data)
@@ -136,8 +136,8 @@ def test_the_limit_is_on_the_unpacked_size(path, pack):
 )
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_large_bad_file_is_refused_without_being_held(path, monkeypatch, pack, end, limit, words):
-    monkeypatch.setattr(files, "SMALL", 2**20)
-    monkeypatch.setattr(files, "CHUNK", 2**20)
+    monkeypatch.setattr(files, "FIRST_READ_BYTES", 2**20)
+    monkeypatch.setattr(files, "CHUNK_BYTES", 2**20)
     path.write_bytes(pack(b"[" + b" " * 2**25 + end))
     tracemalloc.start()
     try:
@@ -153,7 +153,7 @@ def test_a_large_bad_file_is_refused_without_being_held(path, monkeypatch, pack,
 )
 def test_a_large_file_reads_as_a_small_one_does(path, monkeypatch, content):
     expected = result_of(path, content)
-    monkeypatch.setattr(files, "SMALL", 2**13)
+    monkeypatch.setattr(files, "FIRST_READ_BYTES", 2**13)
     assert result_of(path, content) == expected
 
 
@@ -161,7 +161,7 @@ def test_a_truncated_file_is_not_repaired_and_a_lack_of_memory_is_explained(path
     def exhausted(content):
         raise MemoryError
 
-    monkeypatch.setattr(events, "repaired", exhausted)
+    monkeypatch.setattr(chrome_json, "repaired", exhausted)
     with pytest.raises(ValueError, match="truncated"):
         result_of(path, GOOD[: GOOD.index(b"},") + 1])
     with pytest.raises(ValueError, match="not enough memory"):

@@ -10,24 +10,25 @@ import torch
 
 
 def own_cpus() -> list[int] | None:
-    """None where the system cannot pin a process, as on macOS."""
+    """The cores that this process may use, or None where it cannot be pinned, as on macOS."""
     process = psutil.Process()
     return sorted(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else None
 
 
 @contextlib.contextmanager
 def only_on(cpus: list[int] | None) -> Iterator[None]:
+    """Pin every thread to these cores, and use no more threads than that. None does nothing."""
     if cpus is None:
         yield
         return
     threads, usual = torch.get_num_threads(), psutil.Process().cpu_affinity()
-    earlier = {task.pid: _swap(task, cpus) for task in _tasks()}
+    earlier = {task.pid: _swap_affinity(task, cpus) for task in _tasks()}
     torch.set_num_threads(min(threads, len(cpus)))
     try:
         yield
     finally:
         for task in _tasks():  # A thread that started meanwhile inherited the narrow set.
-            _swap(task, earlier.get(task.pid) or usual)
+            _swap_affinity(task, earlier.get(task.pid) or usual)
         torch.set_num_threads(threads)
 
 
@@ -45,14 +46,14 @@ class PinWorker:
 
 
 def _tasks() -> Iterator[psutil.Process]:
-    """On Linux each thread has an affinity of its own, and elsewhere the process has one."""
+    """What has an affinity of its own: each thread on Linux, and elsewhere the process."""
     ids = [thread.id for thread in psutil.Process().threads()] if psutil.LINUX else [os.getpid()]
     for id in ids:
         with contextlib.suppress(psutil.NoSuchProcess):
             yield psutil.Process(id)
 
 
-def _swap(task: psutil.Process, cpus: list[int]) -> list[int] | None:
+def _swap_affinity(task: psutil.Process, cpus: list[int]) -> list[int] | None:
     with contextlib.suppress(psutil.NoSuchProcess):
         earlier: list[int] = task.cpu_affinity()
         task.cpu_affinity(cpus)

@@ -19,7 +19,7 @@ WAY_OUT = (
 
 
 def check_importable(things: object, context: Any) -> None:
-    """Ask a real child, since a DataLoader whose worker cannot unpickle may hang without a word."""
+    """Raise unless a child process can import `things`. A DataLoader might hang instead."""
     method = context.get_start_method()
     if method == "fork":
         return
@@ -49,10 +49,12 @@ def check_importable(things: object, context: Any) -> None:
         child.join()
     if missing:
         module, name = missing
-        home = "a notebook, a prompt or a main block" if module == "__main__" else module
-        home = "a lambda or a function's body" if "<" in name else home
+        if "<" in name:
+            module = "a lambda or a function's body"
+        elif module == "__main__":
+            module = "a notebook, a prompt or a main block"
         raise ValueError(
-            f"Workers that start by {method} cannot import {name}, which comes from {home}. "
+            f"Workers that start by {method} cannot import {name}, which comes from {module}. "
             f"{WAY_OUT}"
         )
 

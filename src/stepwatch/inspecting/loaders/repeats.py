@@ -22,17 +22,17 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from stepwatch._torch.loaders import WatchedInfo, stop_workers, watch_worker_info
 
-# A look at the streams ends after this long, or after this many samples from each worker.
-LOOK_SECONDS = 1.0
-MOST_SAMPLES = 10_000
-# Fewer samples than this could match by chance, so a look takes at least as many from each worker.
-FEWEST_SAMPLES = 16
+# A probe of the streams ends after this long, or after this many samples from each worker.
+PROBE_SECONDS = 1.0
+MAX_SAMPLES = 10_000
+# Fewer samples than this could match by chance, so a probe takes at least as many from each worker.
+MIN_SAMPLES = 16
 # A dataset that divides its work may pad the shares, or filter them at random.
 LENGTH_TOLERANCE = 1.1
 # Among samples that are this nearly all different, a match with another worker's is no accident.
 DISTINCT_SHARE = 0.9
-# Random draws match this often between two streams, and never within one, once in 1,000 looks.
-FEWEST_MEETINGS = 8
+# Random draws match this often between two streams, and never within one, once in 1,000 probes.
+MIN_MATCHES = 8
 
 Fingerprint = tuple[bytes, ...]  # a hash of each field of a sample
 Stream = list[Fingerprint]
@@ -51,7 +51,9 @@ class Copies:
 
 
 @dataclass
-class _Look:
+class _Probe:
+    """The samples that were read from a loader's workers."""
+
     streams: list[Stream]  # one for each worker
     has_ended: bool = False
     asked_for_id: bool = False
@@ -60,37 +62,42 @@ class _Look:
     def total(self) -> int:
         return sum(map(len, self.streams))
 
+    @property
+    def nonempty(self) -> list[Stream]:
+        """The streams of the workers that had a shard."""
+        return [stream for stream in self.streams if stream]
+
 
 def copies_by_workers(
     dataset: Any, counts: list[int], options: Mapping[str, Any], context: Any
 ) -> dict[int, Copies]:
-    """For each number of workers in `counts`. Only workers ever iterate over the dataset."""
+    """What each number of workers does to an epoch. Only workers iterate over the dataset."""
 
-    def look(workers: int, same_seeds: bool = False, epoch: int | None = None) -> _Look:
+    def probe(workers: int, same_seeds: bool = False, epoch: int | None = None) -> _Probe:
         loader = DataLoader(
             dataset,
             options.get("batch_size") or 1,
             num_workers=workers,
-            collate_fn=_described,
+            collate_fn=_collate_fingerprints,
             worker_init_fn=_StartWorker(options.get("worker_init_fn"), same_seeds),
             multiprocessing_context=context,
             timeout=options.get("timeout", 0),
         )
-        return _look_at(loader, epoch)
+        return _read_streams(loader, epoch)
 
-    alone, found = look(1), {}
-    epoch = alone.total if alone.has_ended else None
+    single, found = probe(1), {}
+    epoch = single.total if single.has_ended else None
     for workers in counts:
-        seen = look(workers, epoch=epoch)
+        seen = probe(workers, epoch=epoch)
         if epoch and seen.has_ended:
             found[workers] = _from_whole_epochs(seen, epoch)
-        elif (different := _count_different(seen)) < len(_busy(seen)):
-            found[workers] = Copies(len(_busy(seen)) / different, are_repeats=True)
+        elif (different := _count_different(seen)) < len(seen.nonempty):
+            found[workers] = Copies(len(seen.nonempty) / different, are_repeats=True)
         elif (
             isinstance(dataset, Sized)
             and not seen.asked_for_id
             # Workers that draw on one shared queue do not ask either, but their streams differ.
-            and _all_begin_alike(look(workers, same_seeds=True))
+            and _all_begin_alike(probe(workers, same_seeds=True))
         ):
             are_repeats = _share_samples(seen.streams[0], seen.streams[1], are_whole=False)
             found[workers] = Copies(workers, are_repeats)
@@ -99,44 +106,39 @@ def copies_by_workers(
     return found
 
 
-def _look_at(loader: DataLoader[Any], epoch: int | None) -> _Look:
-    """If `epoch` says that one is short, read it to its end, even with each worker running it."""
+def _read_streams(loader: DataLoader[Any], epoch: int | None) -> _Probe:
+    """Read for `PROBE_SECONDS`, or to the end if one worker's `epoch` is known to be short."""
     workers, batches = loader.num_workers, iter(loader)
-    look, start = _Look([[] for _ in range(workers)]), None
-    most = (workers + 1) * epoch if epoch else workers * MOST_SAMPLES
+    probe, start = _Probe([[] for _ in range(workers)]), None
+    most = (workers + 1) * epoch if epoch else workers * MAX_SAMPLES
     try:
         for worker, asked_for_id, fingerprints in batches:
             start = start or time.monotonic()
-            look.streams[worker] += fingerprints
-            look.asked_for_id |= asked_for_id
-            is_late = not epoch and time.monotonic() - start > LOOK_SECONDS
-            if look.total > most or (is_late and look.total >= workers * FEWEST_SAMPLES):
-                return look
-        look.has_ended = True
-        return look
+            probe.streams[worker] += fingerprints
+            probe.asked_for_id |= asked_for_id
+            is_late = not epoch and time.monotonic() - start > PROBE_SECONDS
+            if probe.total > most or (is_late and probe.total >= workers * MIN_SAMPLES):
+                return probe
+        probe.has_ended = True
+        return probe
     finally:
         stop_workers(loader, batches)
 
 
-def _from_whole_epochs(seen: _Look, epoch: int) -> Copies:
+def _from_whole_epochs(seen: _Probe, epoch: int) -> Copies:
     if seen.total <= LENGTH_TOLERANCE * epoch:
         return Copies()
-    first, *others = _busy(seen)
+    first, *others = seen.nonempty
     are_repeats = any(_share_samples(first, other, are_whole=True) for other in others)
     return Copies(seen.total / epoch, are_repeats)
 
 
-def _busy(look: _Look) -> list[Stream]:
-    """A dataset with fewer shards than workers leaves some of them idle."""
-    return [stream for stream in look.streams if stream]
-
-
-def _count_different(look: _Look) -> int:
+def _count_different(probe: _Probe) -> int:
     """How many of these unfinished streams are not plainly a copy of an earlier one."""
     different: list[Stream] = []
-    for stream in _busy(look):
+    for stream in probe.nonempty:
         # Shares of data that goes round in a cycle can be equal, but nobody chose shares here.
-        may_compare_order = not look.asked_for_id and len(set(stream)) > 1
+        may_compare_order = not probe.asked_for_id and len(set(stream)) > 1
         if not any(
             _overlap(stream, other) or (may_compare_order and _begin_alike(stream, other))
             for other in different
@@ -146,7 +148,7 @@ def _count_different(look: _Look) -> int:
 
 
 def _share_samples(one: Stream, other: Stream, are_whole: bool) -> bool:
-    """Of two workers that each run an epoch: whether they give the same data, or draw new data.
+    """Whether two workers that each run an epoch give the same data, and do not draw new data.
 
     An augmented sample is known by a field that stays as it was, such as its label.
     """
@@ -158,7 +160,7 @@ def _share_samples(one: Stream, other: Stream, are_whole: bool) -> bool:
         # The beginnings of two shuffles meet now and then. So do random draws, but those meet
         # just as often within one stream.
         are_unique = len(set(these)) == len(these) and len(set(those)) == len(those)
-        return are_unique and len(set(these) & set(those)) >= FEWEST_MEETINGS
+        return are_unique and len(set(these) & set(those)) >= MIN_MATCHES
 
     if match(one, other):
         return True
@@ -166,8 +168,8 @@ def _share_samples(one: Stream, other: Stream, are_whole: bool) -> bool:
     return any(len(set(these)) > 1 and match([*these], [*those]) for these, those in fields)
 
 
-def _all_begin_alike(look: _Look) -> bool:
-    return all(stream and _begin_alike(stream, look.streams[0]) for stream in look.streams)
+def _all_begin_alike(probe: _Probe) -> bool:
+    return all(stream and _begin_alike(stream, probe.streams[0]) for stream in probe.streams)
 
 
 def _begin_alike(these: list[Any], those: list[Any]) -> bool:
@@ -177,7 +179,7 @@ def _begin_alike(these: list[Any], those: list[Any]) -> bool:
 def _overlap(these: list[Any], those: list[Any]) -> bool:
     """Whether most of one's samples are the other's too, although neither repeats its own."""
     for samples in (these, those):
-        if len(samples) < FEWEST_SAMPLES or len(set(samples)) < DISTINCT_SHARE * len(samples):
+        if len(samples) < MIN_SAMPLES or len(set(samples)) < DISTINCT_SHARE * len(samples):
             return False
     return len(set(these) & set(those)) > min(len(these), len(those)) / 2
 
@@ -186,20 +188,20 @@ def _overlap(these: list[Any], those: list[Any]) -> bool:
 class _StartWorker:
     """A `worker_init_fn`. With the same seeds, workers that run the same epoch augment it alike."""
 
-    users: Callable[[int], None] | None
+    user_init: Callable[[int], None] | None
     same_seeds: bool
 
     def __call__(self, worker: int) -> None:
         watch_worker_info()
-        if self.users:
-            self.users(worker)
+        if self.user_init:
+            self.user_init(worker)
         if self.same_seeds:
             random.seed(0)
             np.random.seed(0)
             torch.manual_seed(0)
 
 
-def _described(samples: list[Any]) -> tuple[int, bool, Stream]:
+def _collate_fingerprints(samples: list[Any]) -> tuple[int, bool, Stream]:
     """A `collate_fn`: this worker, whether the dataset has asked for it, and the fingerprints."""
     info = cast(WatchedInfo, get_worker_info())
     return info.real.id, info.was_asked, [_fingerprint(sample) for sample in samples]
@@ -222,7 +224,7 @@ def _hash_of(field: Any) -> bytes:
 
 
 class _ByValue(pickle.Pickler):
-    """A tensor's own pickle holds an address, and all of any larger tensor that it is a view of."""
+    """Pickles a tensor as its values alone, without its address or the rest of its storage."""
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, torch.Tensor):

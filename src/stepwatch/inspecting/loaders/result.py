@@ -7,7 +7,7 @@ from stepwatch._core import reports
 from stepwatch._core.display import format_seconds, significant
 from stepwatch._core.reports import Axes, DataFrame, frame_of
 
-GOOD_ENOUGH = 1.1
+TOLERANCE = 1.1  # An epoch within this ratio of the shortest is as good.
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,8 @@ class WorkerSweep(reports.Lookup[tuple[int, int], Loading]):
         """
         rows = [row for row in self.values() if row.cores == max(self)[0] and row.repeats == 1]
         times = [row.epoch_seconds or 1 / row.samples_per_second for row in rows]
-        return next(
-            row for row, t in zip(rows, times, strict=True) if t <= GOOD_ENOUGH * min(times)
-        )
+        limit = TOLERANCE * min(times)
+        return next(row for row, time in zip(rows, times, strict=True) if time <= limit)
 
     def to_frame(self) -> DataFrame:
         """One row per setting."""
@@ -60,9 +59,9 @@ class WorkerSweep(reports.Lookup[tuple[int, int], Loading]):
         for (cores, workers), row in self.items():
             place = rates.columns.get_loc(workers), rates.index.get_loc(cores)
             colour = "white" if row.samples_per_second > 0.6 * rates.max(axis=None) else "black"
-            look: dict[str, Any] = {"ha": "center", "color": colour, "textcoords": "offset points"}
-            ax.annotate(significant(row.samples_per_second), place, (0, 1), weight="bold", **look)
-            ax.annotate(_range_of(row), place, (0, -9), size=7, **look)
+            text: dict[str, Any] = {"ha": "center", "color": colour, "textcoords": "offset points"}
+            ax.annotate(significant(row.samples_per_second), place, (0, 1), weight="bold", **text)
+            ax.annotate(_range_of(row), place, (0, -9), size=7, **text)
         ax.set_xticks(range(len(rates.columns)), rates.columns)
         ax.set_yticks(range(len(rates)), rates.index)
         ax.set(xlabel="workers", ylabel="CPU cores")

@@ -25,6 +25,7 @@ from stepwatch.inspecting.loaders.repeats import Copies, copies_by_workers
 from stepwatch.inspecting.loaders.result import Loading, WorkerSweep
 from stepwatch.measuring.machine import cpu_quota, usable_cores
 
+Setting = tuple[int, int]  # cores and workers
 WORKERS_ONLY = ("prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
 TAKEN_FROM_A_LOADER = ("collate_fn", "pin_memory", "worker_init_fn", *WORKERS_ONLY)
 
@@ -62,9 +63,9 @@ def sweep_workers(
     doubling = [2**power for power in range(available.bit_length())]
     workers = _counts([0, *doubling, available] if workers is None else workers, "workers", 0)
     cores, notices = _usable(_counts([available] if cores is None else cores, "cores", 1))
-    cpus = affinity.own_cpus()
     copies: dict[int, Copies] = {}
-    with _same_chances(options), no_helpers_left(), without_warning("This DataLoader will create"):
+    too_many_workers = "This DataLoader will create"
+    with _preserved_generators(options), no_helpers_left(), without_warning(too_many_workers):
         if max(workers):
             sent = dataset, options.get("collate_fn"), options.get("worker_init_fn")
             processes.check_importable(sent, _context_of(options))
@@ -75,18 +76,7 @@ def sweep_workers(
             if all(copies.get(count, Copies()).are_repeats for count in workers):
                 workers.insert(0, 1)
                 notices.append("workers=1 was added, since every setting asked for has repeats.")
-        trials: dict[tuple[int, int], list[tuple[float, float]]] = {
-            setting: [] for setting in product(cores, workers)
-        }
-        order = [each for _ in range(rounds) for each in Random().sample(list(trials), len(trials))]
-        start = time.perf_counter()
-        with contextlib.closing(Progress(seconds * len(order))) as progress:
-            for count, worker_count in order:
-                progress.update(time.perf_counter() - start, "loading")
-                pinned = cpus[:count] if cpus and count < available else None
-                with affinity.only_on(pinned):
-                    loader = _loader(dataset, options, worker_count, pinned)
-                    trials[count, worker_count].append(_trial(loader, seconds))
+        trials = _run_trials(dataset, options, list(product(cores, workers)), rounds, seconds)
 
     size = _samples_in_an_epoch(_loader(dataset, options, 0, None))
     results = {}
@@ -101,6 +91,23 @@ def sweep_workers(
             count, worker_count, median(rates), startup, epoch, rates, copied.repeats
         )
     return WorkerSweep(results, _context_of(options).get_start_method(), tuple(notices))
+
+
+def _run_trials(
+    dataset: Any, options: dict[str, Any], settings: list[Setting], rounds: int, seconds: float
+) -> dict[Setting, list[tuple[float, float]]]:
+    """What `_trial` returns for each setting, in each round."""
+    trials: dict[Setting, list[tuple[float, float]]] = {setting: [] for setting in settings}
+    cpus, available, start = affinity.own_cpus(), _available_cores(), time.perf_counter()
+    with contextlib.closing(Progress(seconds * rounds * len(settings))) as progress:
+        for _ in range(rounds):
+            for cores, workers in Random().sample(settings, len(settings)):
+                progress.update(time.perf_counter() - start, "loading")
+                pinned = cpus[:cores] if cpus and cores < available else None
+                with affinity.only_on(pinned):
+                    loader = _loader(dataset, options, workers, pinned)
+                    trials[cores, workers].append(_trial(loader, seconds))
+    return trials
 
 
 def _copy_notices(copies: dict[int, Copies]) -> Iterator[str]:
@@ -120,7 +127,7 @@ def _copy_notices(copies: dict[int, Copies]) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _same_chances(options: dict[str, Any]) -> Iterator[None]:
+def _preserved_generators(options: dict[str, Any]) -> Iterator[None]:
     sampler = options.get("sampler", getattr(options.get("batch_sampler"), "sampler", None))
     with preserved_randomness(), contextlib.ExitStack() as undo:
         for generator in (options.get("generator"), getattr(sampler, "generator", None)):
@@ -187,7 +194,7 @@ def _dataset_and_options(source: Any, options: dict[str, Any]) -> tuple[Any, dic
 
 
 def _context_of(options: dict[str, Any]) -> Any:
-    """Found without fixing the default start method, which the user may still want to set."""
+    """The workers' multiprocessing context. The default start method is left open for the user."""
     default = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
     context = options.get("multiprocessing_context") or default
     return multiprocessing.get_context(context) if isinstance(context, str) else context
@@ -201,7 +208,7 @@ def _counts(values: Iterable[int], name: str, least: int) -> list[int]:
 
 
 def _available_cores() -> int:
-    """In a container, a process may see all the machine's cores and have the time of only a few."""
+    """The cores that this process can keep busy. A container may see more than its quota."""
     return math.ceil(min(usable_cores(), cpu_quota()))
 
 

@@ -25,28 +25,34 @@ WAIT = (
 )
 ARITHMETIC = r"^(?!autograd::|torch::|c10d::)\w+::|Compiled|^triton_|^cpp_fused"
 # Nanoseconds. A host that starts and ends no operator for this long is not busy dispatching.
-SILENCE = 1_000_000
+MAX_DISPATCH_GAP = 1_000_000
 # Work that is queued already starts within this time, unless something else holds the device.
 QUEUE_LATENCY = 100_000
 # On a CPU, the first part of each stretch inside an operator is dispatch, and not arithmetic.
 DISPATCH_RANGE, DISPATCH_MEDIANS = (10_000, 30_000), 5
-UNKNOWN = np.iinfo(np.int64).min
+NO_TIME = np.iinfo(np.int64).min
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """What the timeline draws. `working` is the host's calls, and `waits` is blocked by the GPU."""
+    """What the timeline draws."""
+
+    steps: Spans
+    loader: Spans  # the host waits for a DataLoader
+    waits: Spans  # the host waits for the GPU
+    working: Spans  # the host is in an operator
+    times: dict[str, dict[str, Spans]]  # for each device, by cause
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the host did. The first four fields are as in `Lanes`."""
 
     steps: Spans
     loader: Spans
     waits: Spans
     working: Spans
-    times: dict[str, dict[str, Spans]]  # for each device, by cause
-
-
-@dataclass(frozen=True)
-class Host(Lanes):
-    silent: Spans
+    silent: Spans  # no operator starts or ends
     launches: Rows  # in the order of their links
 
 
@@ -66,14 +72,13 @@ def host_of(recording: Recording) -> Host:
         loader=union(loader.spans),
         waits=union(waits.beside(launches).spans),
         working=np.concatenate([operators.spans[operators.match("::")], calls.spans]),
-        times={},
-        silent=union(quiet[lengths(quiet) > SILENCE]),
+        silent=union(quiet[lengths(quiet) > MAX_DISPATCH_GAP]),
         launches=launches[np.argsort(launches.links)],
     )
 
 
 def busy_by_kind(kernels: Rows, copies: Rows) -> dict[str, Spans]:
-    """Communication and transfers count only where no other work runs beside them."""
+    """A GPU's busy time. Communication and transfers count only where no other work runs."""
     collective, moves = kernels.match(COLLECTIVE), copies.match(TRANSFER)
     compute = union(kernels.spans[~collective], copies.spans[~moves])
     communication = without(union(kernels.spans[collective]), compute)
@@ -82,25 +87,24 @@ def busy_by_kind(kernels: Rows, copies: Rows) -> dict[str, Spans]:
 
 
 def idle_by_cause(work: Rows, host: Host, window: Spans, before: Spans) -> dict[str, Spans]:
-    """`before` is the part of the window before any device's first work."""
+    """A GPU's idle time by cause. `before` is the part of `window` before any GPU's first work."""
     busy = union(work.spans)
     gaps = without(window, busy)
     # When the work that ends each gap was launched. Before that, the device had nothing to run.
     work, calls = work[np.argsort(work.spans[:, 0], kind="stable")], host.launches
-    returned = np.append(calls.spans[:, 1], UNKNOWN)[np.searchsorted(calls.links, work.links)]
-    launches = np.append(
-        np.where(work.linked_to(calls), returned, UNKNOWN), window.max() if len(calls) else UNKNOWN
-    )
+    launch_ends = np.append(calls.spans[:, 1], NO_TIME)[np.searchsorted(calls.links, work.links)]
+    after_last_work = window.max() if len(calls) else NO_TIME
+    launches = np.append(np.where(work.linked_to(calls), launch_ends, NO_TIME), after_last_work)
     launch = launches[np.searchsorted(work.spans[:, 0], gaps[:, 1])]
-    known, turn = launch != UNKNOWN, np.clip(launch, gaps[:, 0], gaps[:, 1])
-    starved = union(np.stack([gaps[:, 0], turn], axis=1)[known])
-    queued = np.stack([turn, gaps[:, 1]], axis=1)
+    known, launched_at = launch != NO_TIME, np.clip(launch, gaps[:, 0], gaps[:, 1])
+    starved = union(np.stack([gaps[:, 0], launched_at], axis=1)[known])  # nothing to run
+    queued = np.stack([launched_at, gaps[:, 1]], axis=1)  # launched, and not yet running
 
     data = within(union(starved, gaps[~known]), host.loader)
     lead = _lost_lead(without(starved, host.waits), within(host.waits, busy))
     # A host that waits long for an idle device is waiting for something that was not recorded.
     waking = within(gaps, host.waits)
-    sync = without(union(lead, waking[lengths(waking) <= SILENCE]), data, before)
+    sync = without(union(lead, waking[lengths(waking) <= MAX_DISPATCH_GAP]), data, before)
     latency = queued[known & (lengths(queued) <= QUEUE_LATENCY)]
     overhead = without(union(without(starved, host.silent), latency), data, sync)
     # If the first work was launched well before it ran, or before the recording began, then the
@@ -112,7 +116,7 @@ def idle_by_cause(work: Rows, host: Host, window: Spans, before: Spans) -> dict[
 
 
 def cpu_time_by_cause(recording: Recording, host: Host) -> dict[str, Spans]:
-    """For a run with no GPU, where the host does the arithmetic itself."""
+    """The time by cause of a run with no GPU, where the host does the arithmetic itself."""
     arithmetic = recording.operators.named(ARITHMETIC)
     operators = recording.operators + recording.labels
     window = hull(host.steps) if len(host.steps) else hull(arithmetic.spans, host.loader)
@@ -133,9 +137,9 @@ def cpu_time_by_cause(recording: Recording, host: Host) -> dict[str, Spans]:
 def _lost_lead(starved: Spans, waited: Spans) -> Spans:
     """The idle time that the host would have filled, had it run ahead instead of waiting."""
     earned = np.concatenate([[0], lengths(waited).cumsum()])
-    credit = earned[np.searchsorted(waited[:, 1], starved[:, 0], side="right")]
+    leads = earned[np.searchsorted(waited[:, 1], starved[:, 0], side="right")]
     found, spent = [], 0
-    for (start, end), lead in zip(starved.tolist(), credit.tolist(), strict=True):
+    for (start, end), lead in zip(starved.tolist(), leads.tolist(), strict=True):
         if (taken := min(end - start, lead - spent)) > 0:
             found.append((start, start + taken))
             spent += taken

@@ -10,7 +10,8 @@ from pathlib import Path
 from stepwatch._core.display import format_bytes
 
 MAX_BYTES = 4 * 2**30
-SMALL, CHUNK, EDGE = 2**26, 2**22, 2**12
+FIRST_READ_BYTES, CHUNK_BYTES = 2**26, 2**22
+EDGE_BYTES = 2**12  # how much of each end shows whether a file is a whole trace
 EXPORT = "Give the file that torch.profiler's export_chrome_trace wrote."
 OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a PyTorch checkpoint",
@@ -34,7 +35,9 @@ def content_of(path: Path, max_bytes: int) -> bytes:
     with path.open("rb") as file:
         try:
             packed = file.peek(2).startswith(b"\x1f\x8b")
-            content = _checked(gzip.GzipFile(fileobj=file) if packed else file, path, max_bytes)
+            content = _read_checked(
+                gzip.GzipFile(fileobj=file) if packed else file, path, max_bytes
+            )
         except EOFError:
             raise truncated(path) from None
         except (gzip.BadGzipFile, zlib.error) as error:
@@ -43,17 +46,18 @@ def content_of(path: Path, max_bytes: int) -> bytes:
     return content if encoding == "utf-8" else content.decode(encoding, "replace").encode()
 
 
-def _checked(stream: io.BufferedIOBase, path: Path, max_bytes: int) -> bytes:
-    """A large file's size and end are checked first, with little of it in memory."""
-    start = stream.read(SMALL)
-    encoding, size, end = json.detect_encoding(start), len(start), start[-EDGE:]
-    if not (first := start[:EDGE].decode(encoding, "replace").lstrip()) and size < EDGE:
+def _read_checked(stream: io.BufferedIOBase, path: Path, max_bytes: int) -> bytes:
+    """Read the stream. A large file's size and end are checked first, with little in memory."""
+    start = stream.read(FIRST_READ_BYTES)
+    encoding, size, end = json.detect_encoding(start), len(start), start[-EDGE_BYTES:]
+    first = start[:EDGE_BYTES].decode(encoding, "replace").lstrip()
+    if not first and size < EDGE_BYTES:
         raise TraceError(f"{path} is empty. Let the profiled program finish, and export again.")
     if first[:1] not in "{[":
         known = (what for magic, what in OTHER_FORMATS.items() if start.lstrip().startswith(magic))
         raise TraceError(f"{path} is not a trace: it is {next(known, 'not JSON')}. {EXPORT}")
-    while size <= max_bytes and (chunk := stream.read(CHUNK)):
-        size, end = size + len(chunk), (end + chunk)[-EDGE:]
+    while size <= max_bytes and (chunk := stream.read(CHUNK_BYTES)):
+        size, end = size + len(chunk), (end + chunk)[-EDGE_BYTES:]
     if size > max_bytes:
         raise TraceError(
             f"{path} would take more than the limit of {format_bytes(max_bytes)} when unpacked. "

@@ -16,10 +16,10 @@ from stepwatch.inspecting.traces.rows import Rows
 from stepwatch.inspecting.traces.spans import Spans, hull, lengths, total, union, within, without
 from stepwatch.inspecting.verdict import Bottleneck, bottleneck_of, in_words
 
-TOP = 10
-LEAD = 0.1  # The share of the time outside the GPU's span that is worth a mention
-FEWEST_GAPS = 8  # to call idle time a pattern
-DEVICE = r"(?i)[gnthx]pu|mtia|kernel|device|privateuse"  # in the name of a category
+TOP_KERNELS = 10
+MIN_OUTSIDE_SHARE = 0.1  # Less time than this outside the GPU's span is not mentioned.
+MIN_KERNELS = 8  # to call idle time a pattern
+DEVICE_CATEGORY = r"(?i)[gnthx]pu|mtia|kernel|device|privateuse"  # in the name of a category
 WHY_UNCLEAR = (
     "Unexplained time is a long operator on the host, code with no operator in it (such as a "
     "loader of your own), or a wait for work that was not recorded. Look at it with plot()."
@@ -50,7 +50,7 @@ def read_trace(path: Any, *, max_bytes: int = MAX_BYTES) -> Trace:
 
 
 def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
-    """`on_cpu` says that the run is known to have used no GPU, though the machine may have one."""
+    """Add up a recording. `on_cpu` says that the run is known to have used no GPU."""
     host, work = causes.host_of(recording), recording.kernels + recording.copies
     span, notices = hull(work.spans), list(recording.notices)
     devices: dict[str, DeviceTime] = {}
@@ -59,36 +59,36 @@ def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
         window = hull(span, host.steps, host.loader)
         times = {}
         for id, place in sorted((work.texts[each], each) for each in set(work.places.tolist())):
-            name = printable(
-                f"GPU {id} ({gpu})" if (gpu := recording.gpus.get(id)) else f"GPU {id}"
-            )
+            model = recording.gpus.get(id)
+            name = printable(f"GPU {id} ({model})" if model else f"GPU {id}")
             devices[name], times[name] = _device_time(recording, place, host, span, window)
-        subject = max(devices, key=lambda name: devices[name].busy_seconds)
+        busiest = max(devices, key=lambda name: devices[name].busy_seconds)
     else:
-        subject = "CPU"
-        times = {subject: causes.cpu_time_by_cause(recording, host)}
+        busiest = "CPU"
+        times = {busiest: causes.cpu_time_by_cause(recording, host)}
 
-    amounts = Counter({cause: total(each) for cause, each in times[subject].items()})
+    amounts = Counter({cause: total(each) for cause, each in times[busiest].items()})
     amounts["data"] += amounts.pop("transfer", 0)
     shares = {cause: length / (amounts.total() or 1) for cause, length in amounts.items()}
+    seconds = amounts.total() / 1e9
     bottleneck: Bottleneck = bottleneck_of(shares)
-    evidence = f"The time of {'the ' * (not devices)}{subject}: {in_words(shares) or 'none'}."
-    if (
-        devices
-        and (lead := total(without(union(*times[subject].values()), span))) > LEAD * amounts.total()
-    ):
+    evidence = f"The time of {busiest if devices else 'the CPU'}: {in_words(shares) or 'none'}."
+    outside = _seconds(without(union(*times[busiest].values()), span)) if devices else 0
+    if outside > MIN_OUTSIDE_SHARE * seconds:
         evidence += (
-            f" That covers {format_seconds(amounts.total() / 1e9)}, of which "
-            f"{format_seconds(lead / 1e9)} came before the first GPU work or after the last."
+            f" That covers {format_seconds(seconds)}, of which {format_seconds(outside)} came "
+            "before the first GPU work or after the last."
         )
-    if doubt := _doubt(recording, bottleneck, on_cpu):
+    if doubt := _reason_to_doubt(recording, bottleneck, on_cpu):
         bottleneck, evidence = "unclear", doubt
         if not devices:
             shares, times = {}, {}
     elif bottleneck == "unclear":
         evidence += f" {WHY_UNCLEAR if shares['other'] > 0.2 else 'No one cause stands out.'}"
-    if early := int((~work.linked_to(host.launches)).sum()):
-        notices.append(f"{early:,} of {len(work):,} kernels and copies have no launch on record.")
+    if unlinked := np.count_nonzero(~work.linked_to(host.launches)):
+        notices.append(
+            f"{unlinked:,} of {len(work):,} kernels and copies have no launch on record."
+        )
     return Trace(
         bottleneck=bottleneck,
         evidence=evidence,
@@ -103,7 +103,7 @@ def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
         top_kernels=_top(recording.kernels if devices else _outermost(recording.operators)),
         notices=tuple(notices),
         _lanes=causes.Lanes(host.steps, host.loader, host.waits, union(host.working), times),
-        _seconds=amounts.total() / 1e9,
+        _seconds=seconds,
     )
 
 
@@ -126,14 +126,14 @@ def _device_time(
     return found, busy | idle
 
 
-def _doubt(recording: events.Recording, bottleneck: str, on_cpu: bool) -> str | None:
+def _reason_to_doubt(recording: events.Recording, bottleneck: str, on_cpu: bool) -> str | None:
     """Why the shares cannot be trusted, if they cannot."""
     work = len(recording.kernels) + len(recording.copies)
     if work:
-        if bottleneck in ("overhead", "sync") and work < FEWEST_GAPS:
+        if bottleneck in ("overhead", "sync") and work < MIN_KERNELS:
             return f"{work} kernels and copies are too few to show a pattern. Profile whole steps."
     elif recording.unknown and (
-        len(recording.calls) or re.search(DEVICE, " ".join(recording.unknown))
+        len(recording.calls) or re.search(DEVICE_CATEGORY, " ".join(recording.unknown))
     ):
         return "The work ran on a kind of device whose events stepwatch cannot read."
     elif len(recording.counters):
@@ -160,15 +160,16 @@ def _doubt(recording: events.Recording, bottleneck: str, on_cpu: bool) -> str | 
 
 
 def _outermost(operators: Rows) -> Rows:
+    """The ATen operators that do not lie inside another."""
     rows = operators.named(r"^aten::")
     order = np.lexsort((-rows.spans[:, 1], rows.spans[:, 0]))
-    reach = np.maximum.accumulate(np.concatenate([[causes.UNKNOWN], rows.spans[order, 1]]))[:-1]
+    reach = np.maximum.accumulate(np.concatenate([[causes.NO_TIME], rows.spans[order, 1]]))[:-1]
     return rows[order[rows.spans[order, 1] > reach]]
 
 
 def _top(rows: Rows) -> tuple[Kernel, ...]:
     counts, times = np.bincount(rows.names), np.bincount(rows.names, lengths(rows.spans))
-    longest = [each for each in np.argsort(-times, kind="stable") if counts[each]][:TOP]
+    longest = [each for each in np.argsort(-times, kind="stable") if counts[each]][:TOP_KERNELS]
     return tuple(
         Kernel(printable(rows.texts[each]), int(counts[each]), float(times[each]) / 1e9)
         for each in longest

@@ -64,7 +64,8 @@ class Trace(reports.Report):
     def to_dict(self) -> dict[str, Any]:
         """The attributes as JSON can hold them, with a ``format`` number, now 1."""
         plain = asdict(replace(self, _lanes=None))  # type: ignore[arg-type]
-        return {"format": FORMAT} | {name: it for name, it in plain.items() if name[0] != "_"}
+        del plain["_lanes"], plain["_seconds"]
+        return {"format": FORMAT} | plain
 
     def to_frame(self) -> DataFrame:
         """One row per entry of ``top_kernels``."""
@@ -112,8 +113,8 @@ class Trace(reports.Report):
         counts = f"Steps: {self.step_count:,}. Kernels: {self.kernel_count:,}"
         counts += f", over {format_seconds(self._seconds)}" if self.span_seconds else ""
         waits = {"a DataLoader": self.loader_seconds, "the GPU": self.sync_seconds}
-        said = [f"{format_seconds(time)} for {what}" for what, time in waits.items() if time]
-        return f"{counts}. The host waited {' and '.join(said)}." if said else f"{counts}."
+        waited = [f"{format_seconds(time)} for {what}" for what, time in waits.items() if time]
+        return f"{counts}. The host waited {' and '.join(waited)}." if waited else f"{counts}."
 
 
 def _shortened(name: str) -> str:

@@ -13,7 +13,7 @@ from stepwatch.inspecting.traces.spans import Spans
 NO_LINK = -1
 
 
-class Words:
+class StringTable:
     """Gives each distinct text a number."""
 
     def __init__(self) -> None:
@@ -30,15 +30,12 @@ class Words:
 
 @dataclass(frozen=True)
 class Rows:
-    """`names` and `places` index `texts`. A place is a thread on the host, or else a device.
+    """Some events, with one array for each field."""
 
-    A link is the number that a launch shares with the work that it launched.
-    """
-
-    texts: list[str]
+    texts: list[str]  # which `names` and `places` index
     names: NDArray[np.int64]
-    places: NDArray[np.int64]
-    links: NDArray[np.int64]
+    places: NDArray[np.int64]  # a thread on the host, or else a device
+    links: NDArray[np.int64]  # the number that a launch shares with the work that it launched
     spans: Spans
 
     def __len__(self) -> int:
@@ -52,6 +49,7 @@ class Rows:
         return Rows(self.texts, *map(np.concatenate, pairs))
 
     def match(self, pattern: str) -> NDArray[np.bool_]:
+        """Whether each event's name has the pattern. Each distinct name is searched once."""
         search, matches = re.compile(pattern).search, np.zeros(len(self.texts), bool)
         for number in np.flatnonzero(np.bincount(self.names)).tolist():
             matches[number] = search(self.texts[number]) is not None
@@ -64,7 +62,7 @@ class Rows:
         return _among(self.links, others.links[others.links != NO_LINK])
 
     def beside(self, others: "Rows") -> "Rows":
-        """Those on a thread or a device that one of the others is on."""
+        """The events on a thread or a device that one of the others is on."""
         return self[_among(self.places, others.places)]
 
     def _columns(self) -> tuple[NDArray[np.int64], ...]:
@@ -72,6 +70,6 @@ class Rows:
 
 
 def _among(values: NDArray[np.int64], others: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Several times as fast as np.isin for scattered numbers."""
+    """`np.isin`, but several times as fast for scattered numbers."""
     others = np.sort(others)
     return np.searchsorted(others, values, "right") > np.searchsorted(others, values, "left")

@@ -8,7 +8,7 @@ NONE: Spans = np.empty((0, 2), dtype=np.int64)
 
 
 def union(*parts: Spans) -> Spans:
-    """Sorted and disjoint, which the functions below expect."""
+    """The time that any part covers, sorted and disjoint, as `without` and `within` need it."""
     spans = np.concatenate([NONE, *parts])
     spans = spans[spans[:, 1] > spans[:, 0]]
     if not len(spans):
