@@ -2,11 +2,9 @@
 
 import argparse
 import math
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,28 +15,23 @@ import stepwatch as sw
 from stepwatch._core import display
 from stepwatch.measuring.statistics import median_of
 from stepwatch.teaching.models import mlp
+from stepwatch.teaching.race import Method, Setting, race, train, tune
+from stepwatch.teaching.radiance import Spheres, render
 from stepwatch.techniques.mining.selection import select
-
-sys.path.append(str(Path(__file__).resolve().parents[1]))  # for the chapters' code
-from book._tools.cells import load_cells
-
-chapter = load_cells("07", "photograph", "race-rules", "radiance-field")
-Method = Callable[..., Callable[[], Tensor]]
-Setting = Mapping[str, float]
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 BATCH, SMALL_BATCH, FRACTION, ALLOWANCE, SEEDS = 2**18, 16, 0.3, 0.05, 5
 TUNING_SEED = 1000
 RAYS = 2**22 if ON_GPU else 2**19
-START = {"rays": 1024 if ON_GPU else 128, "points": 32, "lr": 0.008}
+START: Setting = {"rays": 1024 if ON_GPU else 128, "points": 32, "lr": 0.008}
 
 
 def new_model() -> nn.Module:
     return mlp(3, 64, 64, 64, 3).to(DEVICE)
 
 
-def stepper(model: nn.Module, size: int, graphed: bool, learns: bool = True) -> Callable[[], Any]:
+def make_step(model: nn.Module, size: int, graphed: bool, learns: bool = True) -> Callable[[], Any]:
     inputs, targets = torch.randn(2, size, 3, device=DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), lr=0, fused=True, capturable=graphed)
 
@@ -57,9 +50,9 @@ def stepper(model: nn.Module, size: int, graphed: bool, learns: bool = True) -> 
 
 def cost(seconds: float, graphed: bool) -> None:
     steps = {
-        "plain": stepper(new_model(), BATCH, graphed),
-        "forward": stepper(new_model(), BATCH, graphed, learns=False),
-        "mined": stepper(sw.mine_hard_samples(new_model(), fraction=FRACTION), BATCH, graphed),
+        "plain": make_step(new_model(), BATCH, graphed),
+        "forward": make_step(new_model(), BATCH, graphed, learns=False),
+        "mined": make_step(sw.mine_hard_samples(new_model(), fraction=FRACTION), BATCH, graphed),
     }
     result = sw.compare(steps, seconds=seconds, peak_memory=not graphed)
     print(f"\n{'As CUDA graphs' if graphed else 'Eager'}, batch {BATCH:,}\n{result}")
@@ -70,13 +63,15 @@ def cost(seconds: float, graphed: bool) -> None:
         "mined step over plain": mined / plain,
         "mined step over target": mined / (forward + (FRACTION + ALLOWANCE) * plain),
     }.items():
-        it = median_of(shares)
-        print(f"{name}: {display.format_estimate(it.value, it.interval, display.format_ratio)}")
-    if (whole := result["plain"].peak_memory) and (part := result["mined"].peak_memory):
-        print(f"peak memory saved: {1 - part / whole:.0%} (target: at least 40%)")
+        median = median_of(shares)
+        estimate = display.format_estimate(median.value, median.interval, display.format_ratio)
+        print(f"{name}: {estimate}")
+    plain_peak, mined_peak = result["plain"].peak_memory, result["mined"].peak_memory
+    if plain_peak and mined_peak:
+        print(f"peak memory saved: {1 - mined_peak / plain_peak:.0%} (target: at least 40%)")
 
 
-class Bare(nn.Sequential):
+class BareTwoPasses(nn.Sequential):
     """The same two passes and the same draws as the wrapper, with none of its checks."""
 
     class Passes(torch.autograd.Function):
@@ -100,40 +95,39 @@ class Bare(nn.Sequential):
 
 def overhead(seconds: float) -> None:
     models = {
-        "bare two passes": Bare(new_model()),
+        "bare two passes": BareTwoPasses(new_model()),
         "mine_hard_samples": sw.mine_hard_samples(new_model(), fraction=FRACTION),
         "plain": new_model(),
     }
-    steps = {name: stepper(model, SMALL_BATCH, graphed=False) for name, model in models.items()}
+    steps = {name: make_step(model, SMALL_BATCH, graphed=False) for name, model in models.items()}
     print(f"\nEager, batch {SMALL_BATCH}\n{sw.compare(steps, seconds=seconds)}")
 
 
-def plain(task: Any, model: nn.Module, rays: int, points: int) -> Callable[[], Tensor]:
+def plain(task: Spheres, model: nn.Module, rays: int, points: int) -> Callable[[], Tensor]:
     def loss() -> Tensor:
         batch, colours = task.batch(rays)
-        return nn.functional.mse_loss(chapter.render(model, batch, points), colours)
+        return nn.functional.mse_loss(render(model, batch, points), colours)
 
     return loss
 
 
 def mined(
-    task: Any, model: nn.Module, rays: int, points: int, **mining: Any
+    task: Spheres, model: nn.Module, rays: int, points: int, **mining: Any
 ) -> Callable[[], Tensor]:
     return plain(task, sw.mine_hard_samples(model, **mining), rays, points)
 
 
-def tuned(task: Any, method: Method, start: Setting, seconds: float) -> Setting:
+def tuned(task: Spheres, method: Method, start: Setting, seconds: float) -> Setting:
     def error_of(setting: Setting) -> float:
-        error: float = chapter.train(task, method, setting, seconds, TUNING_SEED).error
+        error = train(task, method, setting, seconds, TUNING_SEED).error
         print(f"  {setting}: {-10 * np.log10(error):.2f} dB", flush=True)
         return error
 
-    best: Setting = chapter.tune(error_of, start)
-    return best
+    return tune(error_of, start)
 
 
 def time_to_quality(longest: float) -> None:
-    task, budgets = chapter.Spheres.of(RAYS, DEVICE), [longest / 4, longest / 2, longest]
+    task, budgets = Spheres.of(RAYS, DEVICE), [longest / 4, longest / 2, longest]
     entrants: dict[str, tuple[Method, Setting]] = {
         "plain": (plain, START),
         "importance": (mined, START | {"fraction": 0.125}),
@@ -148,7 +142,7 @@ def time_to_quality(longest: float) -> None:
     print("\nThe best settings")
     for heat, (_, setting) in heats.items():
         print(heat, setting)
-    table = chapter.race(task, heats, SEEDS).set_index(["method", "seconds", "seed"]).sort_index()
+    table = race(task, heats, SEEDS).set_index(["method", "seconds", "seed"]).sort_index()
     psnr, errors = table["psnr"].unstack(), table["error"]
     print(f"\nHeld-out PSNR (dB), by seed\n{psnr.assign(median=psnr.median(axis=1)).round(2)}")
     for name in list(entrants)[1:]:
@@ -164,17 +158,17 @@ def time_to_quality(longest: float) -> None:
 
 
 def time_to(goal: float, errors: Mapping[float, float]) -> float:
-    """The budget at which the error reaches the goal, read off a straight line on log axes.
+    """Return the budget at which the error reaches the goal, read off a straight line on log axes.
 
-    It is infinite if no budget does, and the shortest budget if that one already does.
+    That is infinity if no budget does, and the shortest budget if that one already does.
     """
-    ladder = sorted(errors.items())
-    if ladder[0][1] <= goal:
-        return ladder[0][0]
-    for (short, before), (long, after) in pairwise(ladder):
+    by_budget = sorted(errors.items())
+    if by_budget[0][1] <= goal:
+        return by_budget[0][0]
+    for (short, before), (long, after) in pairwise(by_budget):
         if after <= goal:
-            way = math.log(before / goal) / math.log(before / after) if after else 1
-            return float(short * (long / short) ** way)
+            share = math.log(before / goal) / math.log(before / after) if after else 1
+            return float(short * (long / short) ** share)
     return math.inf
 
 
@@ -184,8 +178,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1 if ON_GPU else 16, help="longest run")
     options = parser.parse_args()
     if options.only != "race":
-        for graphed in (False, True)[: 1 + ON_GPU]:
-            cost(2 * options.seconds, graphed)
+        cost(2 * options.seconds, graphed=False)
+        if ON_GPU:
+            cost(2 * options.seconds, graphed=True)
         overhead(options.seconds)
     if options.only != "cost":
         time_to_quality(options.seconds)

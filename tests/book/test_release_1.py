@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from book._tools.cells import load_cells
 from book._tools.checkout import NOTEBOOKS, RECORDS, ROOT, RUNS
 from book._tools.evidence import archive
 from book._tools.evidence.keeping import released_ids
@@ -21,6 +20,7 @@ from book._tools.evidence.records import read_records, record_of
 from book._tools.evidence.runs import runs_of
 from book._tools.take_in import LOGS, take_in, take_in_notebook
 from stepwatch.teaching.claims import Claim
+from stepwatch.teaching.recorded import figures_of
 from tests.book.runtimes import text_of
 from tests.book.tiny import kept, made_up_run
 
@@ -84,7 +84,6 @@ def test_a_record(root):
     [run] = runs_of(root, Notebook.read(root / NOTEBOOKS / f"{NAME}.ipynb"))
     claims = [Claim(**data) for data in record["chapters"][NAME]["claims"]]
     assert len(claims) == 4
-    figures_of = load_cells("10", "read-records").figures_of
     for claim in claims:
         assert run.verdict_on(claim.id)[0].figures == claim.figures
         assert figures_of(claim.id, root / RECORDS) == {record["hardware"]: claim.figures}

@@ -340,8 +340,8 @@ def exercises():
     found = {}
     for path in find_chapters(ROOT):
         notebook = Notebook.read(path)
-        # The judges add themselves to CHECKS, and chapter 8's replay an answer on its tape.
-        ids = [id for id in ("replay-tape", "exercise-judges") if id in notebook.code]
+        # The judges add themselves to CHECKS.
+        ids = [id for id in ("exercise-judges",) if id in notebook.code]
         load_cells(notebook.name, *ids)
         for cell, help in notebook.exercises:
             solution = re.search(r"Hint.*?Solution.*?```python\n(.*?)```", help.source, re.S)

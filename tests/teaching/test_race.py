@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from book._tools.cells import load_cells
 from mining import time_to
+from stepwatch.teaching import race
+from stepwatch.teaching.fields import Photograph, grid
 
-race = load_cells("07", "photograph", "race-rules")
 SETTING = {"size": 64, "lr": 0.01}
 
 
@@ -23,8 +23,8 @@ def plain(task, model, size):
 
 @pytest.fixture
 def photo(device):
-    ramp = race.grid(60, 90).view(60, 90, 2).to(device)
-    return race.Photograph.of(torch.cat([ramp, ramp[..., :1]], dim=2).abs())
+    ramp = grid(60, 90).view(60, 90, 2).to(device)
+    return Photograph.of(torch.cat([ramp, ramp[..., :1]], dim=2).abs())
 
 
 @pytest.fixture
@@ -71,7 +71,9 @@ def test_tuning_walks_to_a_best_setting_whose_neighbours_were_all_tried_once():
 
 
 def test_tuning_keeps_a_count_above_zero_and_a_fraction_below_one():
-    best = race.tune(lambda it: it["size"] - it["fraction"], {"size": 4, "fraction": 0.125})
+    best = race.tune(
+        lambda setting: setting["size"] - setting["fraction"], {"size": 4, "fraction": 0.125}
+    )
     assert best == {"size": 1, "fraction": 0.5}
 
 

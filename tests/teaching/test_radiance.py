@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import stepwatch as sw
-from book._tools.cells import load_cells
-
-radiance = load_cells("07", "photograph", "race-rules", "radiance-field")
+from stepwatch.teaching import race, radiance
 
 
 def solid_spheres(points):
@@ -50,8 +48,8 @@ def test_each_method_learns_and_on_a_gpu_can_be_captured(device, monkeypatch, se
 
         return loss
 
-    monkeypatch.setattr(radiance, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     monkeypatch.setattr(radiance, "HELD_OUT_RAYS", 256)
     task = radiance.Spheres.of(2**12, torch.device(device))
-    finish = radiance.train(task, method, {"lr": 0.004}, seconds=120, seed=0)
+    finish = race.train(task, method, {"lr": 0.004}, seconds=120, seed=0)
     assert finish.error < task.held_out_error(task.model()) / 2

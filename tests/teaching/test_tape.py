@@ -6,14 +6,12 @@ import sys
 import pytest
 import torch
 
-from book._tools.cells import load_cells
-
-cells = load_cells("08", "replay-tape")
+from stepwatch.teaching.replay_tape import Tape, recording, torch_with_graphs
 
 
 def capture(step, device):
-    graph = torch.cuda.CUDAGraph() if device.type == "cuda" else cells.Tape()
-    with torch.cuda.graph(graph) if device.type == "cuda" else cells.recording(graph):
+    graph = torch.cuda.CUDAGraph() if device.type == "cuda" else Tape()
+    with torch.cuda.graph(graph) if device.type == "cuda" else recording(graph):
         outputs = step()
     return graph, outputs
 
@@ -69,7 +67,7 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
 
 def test_pytorchs_recipe_for_a_graph_runs_on_the_tape(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    cuda, count = load_cells("08", "replay-tape").torch.cuda, torch.zeros(())
+    cuda, count = torch_with_graphs().cuda, torch.zeros(())
     cuda.Stream().wait_stream(cuda.current_stream())
     with cuda.graph(graph := cuda.CUDAGraph()):
         count += 1
@@ -80,4 +78,4 @@ def test_pytorchs_recipe_for_a_graph_runs_on_the_tape(monkeypatch):
 
 @pytest.mark.cuda
 def test_with_a_gpu_nothing_stands_in():
-    assert cells.torch is torch
+    assert torch_with_graphs() is torch

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from book._tools.cells import load_cells
-from stepwatch.teaching import photos
+from stepwatch.teaching import photos, recorded
+from stepwatch.teaching.jobs import Jobs
 
 
 def test_the_photos_are_real_jpegs_and_a_lost_one_is_written_again(tmp_path):
@@ -32,7 +32,7 @@ def test_the_photos_are_real_jpegs_and_a_lost_one_is_written_again(tmp_path):
 
 def test_jobs_run_together_and_are_gone_afterwards(device):
     before = psutil.Process().children()
-    with load_cells("10", "workloads", "job-pool").Jobs(2, device) as pool:
+    with Jobs(2, device) as pool:
         assert len(psutil.Process().children()) == len(before) + 2
         rates = pool.rates("light", 2, 0.01)
         assert [rate > 0 for rate in rates] == [True, True]
@@ -42,7 +42,6 @@ def test_jobs_run_together_and_are_gone_afterwards(device):
 
 
 def test_figures_are_found_by_claim_and_hardware(tmp_path):
-    recorded = load_cells("10", "read-records")
     claims = [{"id": "a", "figures": {"value": 2}}, {"id": "b", "figures": {}}]
     record = {"format": 1, "hardware": "T4", "chapters": {"one": {"claims": claims}}}
     (tmp_path / "t4.json").write_text(json.dumps(record))

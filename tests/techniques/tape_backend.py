@@ -1,8 +1,6 @@
 import contextlib
 
-from book._tools.cells import load_cells
-
-cells = load_cells("08", "replay-tape")
+from stepwatch.teaching.replay_tape import Tape, recording
 
 
 class TapeBackend:
@@ -12,7 +10,7 @@ class TapeBackend:
         return contextlib.nullcontext()
 
     def capture(self, run, generators):
-        tape = cells.Tape()
-        with cells.recording(tape, generators):
+        tape = Tape()
+        with recording(tape, generators):
             outputs = run()
         return tape.replay, outputs

@@ -1,6 +1,6 @@
 """A dataset of real JPEG files: handwritten digits, painted on crops of two photographs.
 
-It lives in the package so that a spawned worker can import it.
+The dataset lives in the package so that a spawned worker can import it.
 """
 
 import os
@@ -30,12 +30,13 @@ def load(path: Path) -> Tensor:
 
 
 def load_small(path: Path) -> Tensor:
-    """As bytes, and not augmented."""
+    """Return the image at the model's size, as bytes and with no augmentation."""
     image = Image.open(path).convert("RGB").resize((32, 32))
     return torch.tensor(np.array(image)).permute(2, 0, 1)
 
 
 def rotated(images: Tensor) -> Tensor:
+    """Rotate each image of a batch by a random angle of up to 10 degrees, as `load` does."""
     angles = (20 * torch.rand(len(images), device=images.device) - 10).deg2rad()
     cos, sin, zero = angles.cos(), angles.sin(), 0 * angles
     turns = torch.stack([cos, -sin, zero, sin, cos, zero], 1).view(-1, 2, 3)
@@ -66,7 +67,7 @@ class Photos(Dataset[tuple[Tensor, int]]):
 
 
 def on_disk(folder: Path | None = None) -> tuple[Photos, Photos]:
-    """The training and the held-out photos. Missing files are written, about 25 MB in all."""
+    """Return the training and the held-out photos. Missing files (25 MB in all) are written."""
     from sklearn.datasets import load_digits, load_sample_images
 
     owner = os.getuid() if hasattr(os, "getuid") else 0  # Windows has a folder for each user.

@@ -1,0 +1,109 @@
+"""Chapter 7's race: training methods get equal time and equal tuning, and then fresh seeds."""
+
+import contextlib
+import math
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from stepwatch.teaching.fields import Field
+from stepwatch.techniques.graphs.step import graph_step
+
+# The learning rate, as "lr", and a method's own options.
+Setting = dict[str, float]
+# Takes a task, a model and those options, and returns a function that gives a new batch's loss.
+Method = Callable[..., Callable[[], Tensor]]
+
+
+@dataclass(frozen=True)
+class Finish:
+    error: float
+    steps: int
+    model: nn.Module
+
+
+@contextlib.contextmanager
+def without_denormals() -> Iterator[None]:
+    # A dead unit's moments decay into numbers that a CPU handles a hundred times more slowly.
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def train(task: Field, method: Method, setting: Setting, seconds: float, seed: int) -> Finish:
+    """Train with Adam for `seconds`, over which the learning rate falls linearly to zero."""
+    options, device = dict(setting), task.inputs.device
+    first_lr, on_gpu = options.pop("lr"), device.type == "cuda"
+    synchronize = torch.get_device_module(device).synchronize
+    with torch.random.fork_rng([device] if on_gpu else []), without_denormals():
+        torch.manual_seed(seed)
+        model, lr = task.model(), torch.tensor(first_lr, device=device)
+        optimizer = torch.optim.Adam(model.parameters(), lr, fused=True, capturable=on_gpu)
+        next_loss = method(task, model, **options)
+
+        def eager_step() -> None:
+            optimizer.zero_grad()
+            next_loss().backward()
+            optimizer.step()
+
+        # Without a CUDA graph, steps this small would time only Python.
+        step: Callable[[], object] = graph_step(eager_step, optimizer) if on_gpu else eager_step
+        for _ in range(2):  # The warm-up and the capture are not timed.
+            step()
+        synchronize()
+        start, steps = time.perf_counter(), 0
+        while (share_spent := (time.perf_counter() - start) / seconds) < 1:
+            lr.fill_(first_lr * (1 - share_spent))
+            # A GPU gets several steps for each sync, but too few to overrun the budget by much.
+            for _ in range(min(16, 1 + steps // 32) if on_gpu else 1):
+                step()
+                steps += 1
+            synchronize()
+    return Finish(task.held_out_error(model), steps, model)
+
+
+def tune(error_of: Callable[[Setting], float], start: Setting) -> Setting:
+    """Double and halve one value at a time, until no such change lowers the error."""
+
+    @cache
+    def error_at(*values: float) -> float:
+        error = error_of(dict(zip(start, values, strict=True)))
+        return math.inf if math.isnan(error) else error
+
+    best, previous = dict(start), None
+    while best != previous:
+        previous = best
+        for name in start:
+            changed = [best | {name: value} for value in _double_and_half(best[name])]
+            best = min([best, *changed], key=lambda setting: error_at(*setting.values()))
+    return best
+
+
+def _double_and_half(value: float) -> list[float]:
+    """Return a value's neighbours. A count stays above 0, and a rate or a fraction below 1."""
+    if isinstance(value, int):
+        return [2 * value, max(1, value // 2)]
+    return [each for each in (2 * value, value / 2) if each < 1]
+
+
+def race(
+    task: Field, heats: Mapping[tuple[str, float], tuple[Method, Setting]], seeds: int
+) -> pd.DataFrame:
+    """Train each heat, keyed by a name and a budget in seconds, once for each seed."""
+    rows = []
+    for seed in range(seeds):
+        # A fresh order for each seed, so that drift in the machine's speed hits every heat alike.
+        for name, seconds in random.Random(seed).sample(list(heats), len(heats)):
+            finish = train(task, *heats[name, seconds], seconds, seed)
+            rows.append((name, seconds, seed, finish.error, finish.steps))
+    table = pd.DataFrame(rows, columns=["method", "seconds", "seed", "error", "steps"])
+    return table.assign(psnr=-10 * np.log10(table["error"]))
