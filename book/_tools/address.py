@@ -1,17 +1,16 @@
 """Set the project's GitHub address, and write it into the first cell of every chapter."""
 
-import argparse
 import json
 import sys
 from pathlib import Path
 
-from book._tools.checkout import ROOT, BookError, write_atomically
+from book._tools.checkout import BookError, command_parser, write_atomically
 from book._tools.evidence import first_cell
 from book._tools.site.address import CONFIG, Address, find_setting, outdated_chapters
 
 
 def set_address(root: Path, text: str | None) -> list[str]:
-    """With None, the setting stays as it is. Returns the chapters that were rewritten."""
+    """Save the address, or with None keep it, and return the chapters that had to be rewritten."""
     setting = find_setting(root)
     address = Address.parse(setting[2] if text is None else text)
     outdated = outdated_chapters(root, address)  # Find a damaged notebook before writing anything.
@@ -19,7 +18,7 @@ def set_address(root: Path, text: str | None) -> list[str]:
         before, after = setting.string[: setting.end(1)], setting.string[setting.end() :]
         write_atomically(root / CONFIG, f"{before} {json.dumps(text)}{after}".encode())
     for notebook in outdated:
-        notebook.open_with(first_cell.committed(notebook.name, address.source))
+        notebook.set_first_cell(first_cell.committed(notebook.name, address.source))
         notebook.node.metadata.pop("accelerator", None)
         if address.files:
             notebook.node.metadata["accelerator"] = "GPU"  # Colab then asks for one.
@@ -28,9 +27,8 @@ def set_address(root: Path, text: str | None) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_parser(__doc__)
     parser.add_argument("url", nargs="?", help=f'"none" removes it (default: as in {CONFIG})')
-    parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
     options = parser.parse_args()
     try:
         changed = set_address(options.root, "" if options.url == "none" else options.url)

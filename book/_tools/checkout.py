@@ -1,5 +1,6 @@
 """Where things are in a checkout, and how they are written. Needs only the standard library."""
 
+import argparse
 import contextlib
 import os
 import re
@@ -14,15 +15,26 @@ DECKS = Path("book/slides")
 RECORDS = Path("book/records")
 RUNS = Path("book/runs")
 WHEELS = Path(".whl")
-# In the built site:
-DOWNLOADS, FIGURES, LEARNER, SLIDES = "downloads", "figures", "learner", "slides"
-# It leaves out a scratch notebook, and a copy such as Jupyter's 01_name-Copy1.
+# Folders of the built site:
+DOWNLOADS = "downloads"
+FIGURES = "figures"
+LEARNER = "learner"
+RUN_PAGES = "runs"
+SLIDES = "slides"
+# This leaves out a scratch notebook, and a copy such as Jupyter's 01_name-Copy1.
 CHAPTER_NAME = re.compile(r"\d\d_[a-z0-9_]+")
 COMMIT_VARIABLE = "STEPWATCH_COMMIT"
 
 
 class BookError(Exception):
     """A problem that the user can fix. The message says how."""
+
+
+def command_parser(description: str, name: str | None = None) -> argparse.ArgumentParser:
+    """A parser for one of the book's commands, with the option that they all share."""
+    parser = argparse.ArgumentParser(name, description=description)
+    parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
+    return parser
 
 
 def find_chapters(root: Path, names: Sequence[str] = ()) -> list[Path]:
@@ -65,10 +77,10 @@ def commit_of(root: Path) -> dict[str, str | bool | None]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Leave either the old file or the whole new one, whatever happens meanwhile.
+    """Write a file so that either the old one or the whole new one is left, whatever happens.
 
     A link is followed, a pipe is written into, and a file keeps its mode and, if it can, its owner.
-    The package's `write_whole` does more, but a node writes before the package is installed.
+    The package has its own way to do this, but a node writes before it can import the package.
     """
     if path.exists() and not path.is_file():
         path.write_bytes(content)
@@ -95,6 +107,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def check_format(found: object, supported: int, source: object) -> None:
+    """Refuse a file whose format version is missing, or is newer than these tools."""
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:
         raise BookError(f"{source} is damaged: it has no format version. Restore or remove it.")
     if found > supported:

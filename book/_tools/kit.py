@@ -1,6 +1,5 @@
 """Pack the workshop kit: notebooks for learners, solved ones, the slides and the built site."""
 
-import argparse
 import io
 import re
 import sys
@@ -9,7 +8,14 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from book._tools.checkout import ROOT, SLIDES, BookError, find_chapters, write_atomically
+from book._tools.checkout import (
+    RUN_PAGES,
+    SLIDES,
+    BookError,
+    command_parser,
+    find_chapters,
+    write_atomically,
+)
 from book._tools.evidence.notebook import Notebook
 from book._tools.site import downloads
 from book._tools.site.search import article_of
@@ -90,13 +96,19 @@ def _files(root: Path, site: Path) -> Iterator[tuple[str, bytes]]:
         yield f"pages/{page}.html", _page_alone(site, page)
     for path in (traces.BERT, traces.UNKNOWN, traces.BERT.with_name("NOTICE.txt")):
         yield f"traces/{path.name}", path.read_bytes()
-    for folder, prefix in ((site, "site"), (site / SLIDES, "slides")):
-        for path in sorted(folder.rglob("*")):
-            if path.is_file() and not path.name.startswith("."):
-                yield f"{prefix}/{path.relative_to(folder).as_posix()}", path.read_bytes()
+    for path in sorted(site.rglob("*")):
+        if not path.is_file() or path.name.startswith("."):
+            continue
+        relative, content = path.relative_to(site).as_posix(), path.read_bytes()
+        yield f"site/{relative}", content
+        if relative.startswith(f"{SLIDES}/"):
+            # The decks are at the kit's top too, where their links to runs must go through site/.
+            link = f'href="../{RUN_PAGES}/'.encode()
+            yield relative, content.replace(link, link.replace(b"../", b"../site/"))
 
 
 def _in_the_kit(path: str) -> str:
+    """Where a notebook in the kit finds this file of the checkout."""
     if path.startswith("notebooks/"):
         return PurePosixPath(path).name
     if path.endswith(".json.gz"):
@@ -105,7 +117,7 @@ def _in_the_kit(path: str) -> str:
 
 
 def _page_alone(site: Path, name: str) -> bytes:
-    """JupyterLab shows an HTML file without the styles, scripts and pages that it refers to."""
+    """A page of the site that needs no other file, since JupyterLab would load none."""
     article = article_of(site, f"book/{name}")
     for mark in article.select(".headerlink"):
         mark.extract()
@@ -117,8 +129,7 @@ def _page_alone(site: Path, name: str) -> bytes:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
+    parser = command_parser(__doc__)
     options = parser.parse_args()
     destination = options.root / "_build" / f"{NAME}.zip"
     try:

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Callable
 
-# Given a path in the checkout, where a link to it should lead. None leaves only the link's text.
+# A Linker takes a path in the checkout, and returns a link's URL, or None to leave only its text.
 Linker = Callable[[str], str | None]
 RELATIVE_LINK = re.compile(
     r"\[([^\]]+)\]\(((?:\.\./[\w/-]+|\w+)\.(?:md|ipynb|json\.gz)(?:#[\w-]+)?)\)"

@@ -1,12 +1,19 @@
 """Run chapters on this machine, and keep each run and its verdicts beside other machines'."""
 
-import argparse
 import signal
 import sys
 import time
 from pathlib import Path
 
-from book._tools.checkout import NOTEBOOKS, RECORDS, ROOT, RUNS, BookError, find_chapters, slug
+from book._tools.checkout import (
+    NOTEBOOKS,
+    RECORDS,
+    RUNS,
+    BookError,
+    command_parser,
+    find_chapters,
+    slug,
+)
 from book._tools.evidence.execute import execute
 from book._tools.evidence.keeping import keep, refresh_chapter
 from book._tools.evidence.notebook import Notebook
@@ -15,6 +22,7 @@ from book._tools.evidence.runs import runs_of
 
 
 def record_chapter(path: Path, root: Path, into: Path | None, seconds: float) -> str:
+    """Run one chapter and store the run, in `into` if that is given. Returns what was done."""
     if not into:
         runs_of(root, Notebook.read(path))  # Find a damaged run before spending minutes.
     executed = execute(path, seconds)
@@ -49,9 +57,8 @@ def record(chapters: list[Path], root: Path, into: Path | None, seconds: float) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_parser(__doc__)
     parser.add_argument("chapters", nargs="*", help="numbers, names or paths (default: all)")
-    parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
     parser.add_argument("--into", type=Path, help="write here, and leave the checkout alone")
     parser.add_argument("--seconds", type=float, default=900, help="limit for each chapter")
     options = parser.parse_args()

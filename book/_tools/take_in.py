@@ -1,6 +1,5 @@
 """Take in a run from elsewhere: a notebook that you ran, or the archive from an offline node."""
 
-import argparse
 import codecs
 import contextlib
 import sys
@@ -9,18 +8,18 @@ from pathlib import Path
 
 from book._tools.checkout import (
     RECORDS,
-    ROOT,
     RUNS,
     BookError,
+    command_parser,
     find_chapters,
     write_atomically,
 )
 from book._tools.evidence import archive
-from book._tools.evidence.keeping import give_names, keep, refresh_chapter
+from book._tools.evidence.keeping import keep, refresh_chapter, restore_ids
+from book._tools.evidence.matching import run_of
 from book._tools.evidence.notebook import ORIGIN, Notebook
 from book._tools.evidence.reader_run import run_from
 from book._tools.evidence.records import Record, parse_record, read_records, record_of, record_path
-from book._tools.evidence.runs import run_of
 from stepwatch._core.display import printable
 
 LOGS = Path("_build/node-logs")
@@ -29,8 +28,8 @@ NO_CHAPTER = "left in the archive, since this checkout has no such chapter; upda
 
 
 def take_in_notebook(path: Path, root: Path) -> None:
-    """It joins its machine's runs and record. The chapter's own outputs stay as they are."""
-    read_records(root / RECORDS)
+    """Add a reader's run to its machine's folder and record. The chapter stays as it is."""
+    read_records(root / RECORDS)  # Find a damaged record before writing anything.
     chapter, record, executed = run_from(Notebook.read(path), root)
     hardware = record["hardware"]
     if not keep(root, chapter, record, executed):
@@ -39,27 +38,27 @@ def take_in_notebook(path: Path, root: Path) -> None:
     verdicts = Counter(claim.verdict for claim in executed.claims)
     counts = ", ".join(f"{verdict}: {count}" for verdict, count in verdicts.items())
     _say(f"{chapter.name} on {hardware}: {counts}")
-    if run_of(executed, chapter).earlier:
-        _say("The chapter has changed since that copy was made, so some outputs will be marked.")
-    for blemish in executed.blemishes():
-        _say(f"Note: {blemish}")
+    if not run_of(executed, chapter).is_current:
+        _say("The chapter has changed since that copy was made, and its page will say so.")
+    for fault in executed.output_faults():
+        _say(f"Note: {fault}")
     _say(f"Please contribute {record_path(RECORDS, hardware)}, and the new file in {RUNS}.")
 
 
 def take_in(path: Path, root: Path) -> bool:
-    """An archive's runs, verdicts and logs. Returns whether every step on the node went well."""
+    """Keep an archive's runs, verdicts and logs. Returns whether all its steps succeeded."""
     steps, members = archive.unpack(path)
 
-    def ending(suffix: str) -> list[tuple[bytes, Path]]:
+    def files_ending_in(suffix: str) -> list[tuple[bytes, Path]]:
         return [(members[name], path / name) for name in members if name.endswith(suffix)]
 
     # Read everything before writing anything, so that a damaged part changes nothing.
     read_records(root / RECORDS)
     chapters = {each.stem: Notebook.read(each) for each in find_chapters(root)}
-    records = [parse_record(*member) for member in ending(".json")]
-    notebooks = [Notebook(*member) for member in ending(".ipynb")]
+    records = [parse_record(*member) for member in files_ending_in(".json")]
+    notebooks = [Notebook(*member) for member in files_ending_in(".ipynb")]
     for executed in notebooks:
-        if not executed.is_current:
+        if not executed.matches_stamp:
             raise BookError(
                 f"{executed.source} was changed after its run. Use the node's own copy."
             )
@@ -67,8 +66,9 @@ def take_in(path: Path, root: Path) -> bool:
 
     for step, outcome in steps.items():
         _say(f"On the node, {step}: {outcome}")
-    for content, log in (each for each in ending(".log") if each[1].parent.name == "logs"):
-        write_atomically(root / LOGS / log.parents[1].relative_to(path) / log.name, content)
+    for content, log in files_ending_in(".log"):
+        if log.parent.name == "logs":
+            write_atomically(root / LOGS / log.parents[1].relative_to(path) / log.name, content)
     for name, record, notebook in runs:
         done = _keep(root, chapters[name], record, notebook) if name in chapters else NO_CHAPTER
         _say(f"{name} on {record['hardware']}: {done}")
@@ -89,9 +89,10 @@ def _each_run(
 
 
 def _keep(root: Path, chapter: Notebook, record: Record, executed: Notebook | None) -> str:
+    """Keep one of an archive's runs, and return a line that says what became of it."""
     if executed is None:
         return "only its verdicts are kept" if keep(root, chapter, record, None) else NOT_KEPT
-    give_names(executed, chapter)
+    restore_ids(executed, chapter)
     if executed.origin is None:  # The first release did not note the commit.
         executed.note(ORIGIN, by="recorder", commit=None, modified=None)
     if not keep(root, chapter, record, executed):
@@ -102,12 +103,12 @@ def _keep(root: Path, chapter: Notebook, record: Record, executed: Notebook | No
 
 
 def _say(text: str) -> None:
-    """It quotes somebody else's file, whose escapes a terminal would obey."""
+    """Print text from somebody else's file, without the escapes that a terminal would obey."""
     print(printable(text, keep="\n"))
 
 
 def _is_notebook(path: Path) -> bool:
-    """By its content if need be, since browsers and people rename files."""
+    """Whether a file is a notebook, by its content first, since people rename files."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         if file.read(64).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
             return True
@@ -115,9 +116,8 @@ def _is_notebook(path: Path) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_parser(__doc__)
     parser.add_argument("file", type=Path, help="an .ipynb file, or the node's .zip")
-    parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
     options = parser.parse_args()
     try:
         path = options.file.expanduser()

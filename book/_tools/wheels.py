@@ -4,14 +4,12 @@ The node brings its own torch, numpy, scipy, pandas, matplotlib, scikit-learn, T
 Lightning.
 """
 
-import argparse
 import shutil
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-from book._tools.checkout import ROOT, WHEELS
+from book._tools.checkout import ROOT, WHEELS, command_parser
 
 NEEDED = ["ipykernel", "nbclient", "pytest", "msgspec", "tqdm", "nvidia-ml-py"]
 # For the clipping benchmark and the sweeps. They come without their dependencies, since the node
@@ -32,10 +30,9 @@ LINUX_TAGS = ["manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux20
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_parser(__doc__)
     parser.add_argument("--python", default="3.12", help="the node's Python (default: 3.12)")
     parser.add_argument("--arch", default="x86_64", help="or aarch64 (default: x86_64)")
-    parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
     options = parser.parse_args()
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
     command += ["--python-version", options.python, "--implementation", "cp"]

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import itertools
+import json
 import operator
 import re
 
@@ -11,11 +12,12 @@ import torch
 
 import stepwatch
 from book._tools.checkout import RECORDS, ROOT, RUNS, find_chapters
-from book._tools.evidence.notebook import Notebook, duplicate_ids
+from book._tools.evidence.matching import claims_in, without_claims
+from book._tools.evidence.notebook import Notebook, duplicate_ids, tags_of
 from book._tools.evidence.records import read_records, record_of, record_path
 from book._tools.evidence.runs import kept_notebooks, runs_of, verdicts_of
 from book._tools.evidence.views import opening_run, view_of
-from book._tools.site.switch import FOLDED
+from book._tools.site.chapter_page import FOLDED
 
 NOTEBOOKS = [Notebook.read(path) for path in find_chapters(ROOT)]
 each_chapter = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
@@ -35,7 +37,7 @@ def test_runs_are_unedited_and_in_their_hardwares_folder_and_record(notebook):
     entries = {run.hardware: run.entry for run in verdicts_of(ROOT, notebook)}
     dates = {}
     for run in kept_notebooks(ROOT, notebook.name):
-        assert (run.is_current, list(run.blemishes())) == (True, []), run.source
+        assert (run.matches_stamp, list(run.output_faults())) == (True, []), run.source
         record = record_of(run)
         folder = run.source.parent.name.removesuffix("-reader")
         assert record_path(RECORDS, record["hardware"]).stem == folder
@@ -60,6 +62,30 @@ def test_a_chapter_names_its_opening_run_and_no_machine_leaves_a_hole(notebook):
     results = {cell.id for cell in notebook.code_cells if cell.outputs} - {"start"}
     for run in runs:
         assert results <= view_of(notebook, runs, run).keys()
+
+
+@each_chapter
+def test_no_output_from_a_gpu_has_left_its_page(notebook):
+    """GPU time is rare, so taking an id off this list has to be a decision, not an accident."""
+    listed = json.loads((ROOT / "tests/book/gpu_outputs.json").read_text())
+    expected = listed.get(notebook.name, {"cells": [], "claims": []})
+    runs = runs_of(ROOT, notebook)
+    views = [view_of(notebook, runs, run).items() for run in runs if run.gpu]
+    own = {id: [] for id in notebook.code}
+    for id, shown in itertools.chain(*views):
+        if not shown.borrowed:
+            own[id] += shown.outputs
+    cells = {id for id, outputs in own.items() if without_claims(outputs)}
+    claims = {claim.id for outputs in own.values() for claim in claims_in(outputs)}
+    assert set(expected["cells"]) - cells == set()
+    assert set(expected["claims"]) - claims == set()
+
+
+@each_chapter
+def test_no_folded_cell_is_over_80_lines(notebook):
+    folded = [cell for cell in notebook.code_cells if {"hide-input", FOLDED} & set(tags_of(cell))]
+    lengths = {cell.id: len(cell.source.splitlines()) for cell in folded}
+    assert {id: lines for id, lines in lengths.items() if lines > 80} == {}
 
 
 @each_chapter

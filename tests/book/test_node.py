@@ -227,7 +227,7 @@ def test_slow_tests_make_way_and_new_code_runs_them_and_the_benchmarks_again(slo
 def test_chapters_that_lack_a_gpu_run_of_their_present_code_go_first(tmp_path):
     gpu = {"hardware": "Test GPU", "gpu": True}
     runs = {
-        "01_present": gpu | {"code": "import os\nx = 1"},
+        "01_present": gpu | {"code": "x = 1  # a new comment"},
         "02_edited": gpu | {"code": "x = 0"},
         "03_on_a_cpu": {},
         "04_done_last_slot": {},

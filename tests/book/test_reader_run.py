@@ -10,7 +10,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from book._tools.checkout import RECORDS, ROOT, RUNS, BookError, find_chapters
 from book._tools.evidence.notebook import Notebook
-from book._tools.evidence.reader_run import ORIGIN, origin_of
+from book._tools.evidence.reader_run import DOWNLOAD_ORIGIN, origin_of
 from book._tools.evidence.records import read_records
 from book._tools.evidence.runs import runs_of
 from book._tools.take_in import main, take_in_notebook
@@ -53,7 +53,7 @@ def ran():
         output.data[MIME_TYPE]["run"] = "theirs"
     run = made_up_run(*outputs, code=CODE, hardware="Tesla T4", gpu=True, date=LATER, run="theirs")
     run.node.metadata.clear()
-    run.node.metadata[ORIGIN] = origin_of(chapter()) | {"commit": "c0ffee" + "0" * 34}
+    run.node.metadata[DOWNLOAD_ORIGIN] = origin_of(chapter()) | {"commit": "c0ffee" + "0" * 34}
     return with_exercise(run, "I agree with the claims. That is not even Python")
 
 
@@ -72,7 +72,8 @@ def test_a_run_adds_itself_and_its_record_and_changes_nothing_else(ran, root, ca
     assert [claim["verdict"] for claim in entry["claims"]] == ["does not hold here", "holds"]
     added = {path for path, _ in contents(root).items() - before.items()}
     assert added == {root / RECORDS / "tesla-t4.json", root / RUNS / "tesla-t4/01_tiny.ipynb"}
-    assert runs_of(root, chapter())[0].earlier == {}
+    run = runs_of(root, chapter())[0]
+    assert (run.is_current, run.earlier_code) == (True, {}), "an answer is no change to the code"
     assert "01_tiny on Tesla T4: does not hold here: 1, holds: 1" in capsys.readouterr().out
 
 
@@ -145,7 +146,7 @@ def test_the_books_own_outputs_are_not_a_readers_run(root):
 def test_a_download_from_an_earlier_release_is_marked_as_older_code(ran, root):
     chapter(f"size = 2\n{CODE}").write(root / "notebooks/01_tiny.ipynb")
     assert take_in(ran, root)["code"] == chapter().code_hash
-    assert runs_of(root, chapter(f"size = 2\n{CODE}"))[0].earlier == {"first": CODE}
+    assert runs_of(root, chapter(f"size = 2\n{CODE}"))[0].earlier_code == {"first": CODE}
 
 
 def test_older_code_does_not_replace_a_run_of_todays(ran, root):

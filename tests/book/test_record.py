@@ -50,7 +50,7 @@ def test_failing_chapters_change_nothing_and_stop_no_other(tmp_path):
     [run] = map(Notebook.read, (tmp_path / RUNS).glob("*/*"))
     head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=tmp_path, text=True).strip()
     assert run.origin == {"format": 1, "by": "recorder", "commit": head, "modified": False}
-    assert (run.code_cells, run.is_current) == (notebook.code_cells, True)
+    assert (run.code_cells, run.matches_stamp) == (notebook.code_cells, True)
 
 
 def test_a_copy_without_git_can_be_told_its_commit(tmp_path, monkeypatch):

@@ -58,9 +58,9 @@ def test_each_machine_has_a_place_of_its_own(tmp_path):
         ({}, {}, False),
         ({}, LATER | {"code": "x = 0"}, False),
         (LATER | {"code": "x = 0"}, {}, True),
-        ({}, LATER | {"code": "import os\nx = 1"}, True),
+        ({}, LATER | {"code": "x=1  # reformatted"}, True),
     ],
-    ids=["later", "earlier", "the same", "older code", "newer code", "other imports"],
+    ids=["later", "earlier", "the same", "older code", "newer code", "other formatting"],
 )
 def test_which_of_a_machines_runs_stays(tmp_path, old, new, replaced):
     kept(tmp_path, run(), run(**old))
@@ -75,12 +75,12 @@ def test_which_of_a_machines_runs_stays(tmp_path, old, new, replaced):
         ("x = 1", GPU, LATER, "Test GPU"),
         ("x = 1", LATER, GPU, "Test GPU"),
         ("x = 2", GPU, {"code": "x = 2"}, "Test CPU"),
-        ("import os\nx = 1", GPU, {"code": "import os\nx = 1"}, "Test GPU"),
+        ("x = 1  # one", GPU, {"code": "x = 1  # one"}, "Test GPU"),
         ("x = 1", GPU, GPU | LATER | {"hardware": "Later GPU"}, "Later GPU"),
         ("x = 1", GPU, GPU | LATER | {"size": "cpu", "forced": True}, "Test GPU"),
         ("x = 2", {}, GPU, None),
     ],
-    ids=["CPU after GPU", "GPU after CPU", "an edit", "an import", "later", "forced", "stale"],
+    ids=["CPU after GPU", "GPU after CPU", "an edit", "a comment", "later", "forced", "stale"],
 )
 def test_whose_outputs_a_chapter_holds(tmp_path, code_now, first, second, holds):
     chapter = made_up_run(claim_output("stored"), code=code_now)
@@ -93,7 +93,7 @@ def test_whose_outputs_a_chapter_holds(tmp_path, code_now, first, second, holds)
     assert (now.run["hardware"], now.claims[0].id) == (
         (holds, "a") if holds else ("Test CPU", "stored")
     )
-    assert (now.title, now.is_current) == ("Edited meanwhile", True)
+    assert (now.title, now.matches_stamp) == ("Edited meanwhile", True)
 
 
 @pytest.mark.parametrize(
@@ -198,13 +198,13 @@ def test_a_cell_that_moves_to_another_chapter_keeps_its_gpu_output_and_verdict(t
     runs = runs_of(tmp_path, chapter)
     view = view_of(chapter, runs, runs[0])
     assert (view["moved"].outputs[0].text, view["moved"].borrowed) == ("from the GPU", False)
-    assert (view["first"].borrowed, runs[0].of_chapter) == (True, 1)
+    assert (view["first"].borrowed, runs[0].from_chapter) == (True, 1)
     book = [(each, verdicts_of(tmp_path, each)) for each in (old, chapter)]
     assert f"<li>{GPU['hardware']} " in evidence_page(book).split("## Tiny")[2]
 
     kept(tmp_path, chapter, with_cell(run(name="02_new", **GPU, **LATER), "moved", "again"))
     [own, _] = runs_of(tmp_path, chapter)
-    assert (own.outputs["moved"][0].text, own.of_chapter) == ("again", None)
+    assert (own.outputs["moved"][0].text, own.from_chapter) == ("again", None)
 
 
 def test_a_gap_is_filled_from_another_machine_and_with_present_code_if_any_has_it(tmp_path):
@@ -229,6 +229,36 @@ def test_a_gap_is_filled_from_another_machine_and_with_present_code_if_any_has_i
     assert [each.is_current for each in runs] == [False, False, True]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "is_current", "marked"),
+    [
+        ("x = 1", "print(y)", True, {}),
+        ("# Why.\nx = (\n    1\n)", "print( y )", True, {}),
+        ("x = 2", "print(y)", False, {"first": "x = 1"}),
+        ("x = 1\ny = 5", "print(y)", False, {"first": "x = 1"}),
+        ("x = 1", "print(x)", False, {"second": "print(y)"}),
+    ],
+    ids=["no edit", "formatting", "an edit above", "a new input", "an edit below"],
+)
+def test_any_edit_dates_the_run_and_marks_only_its_own_cell(
+    tmp_path, first, second, is_current, marked
+):
+    executed = with_cell(run(**GPU), "second", "printed")
+    kept(tmp_path, executed, executed)
+    chapter = with_cell(run(first), "second", "printed")
+    chapter.code_cells[-1].source = second
+    found = runs_of(tmp_path, chapter)[0]
+    assert (found.is_current, found.earlier_code) == (is_current, marked)
+    assert list(found.outputs) == ["first", "second"]
+
+
+def test_deleting_a_cell_with_no_output_dates_the_run_and_marks_nothing(tmp_path):
+    executed = with_cell(run(**GPU), "machinery", "")
+    kept(tmp_path, executed, executed)
+    [found] = runs_of(tmp_path, run())
+    assert (found.is_current, found.earlier_code, list(found.outputs)) == (False, {}, ["first"])
+
+
 def test_a_cell_that_nobody_has_run_yet_makes_a_run_incomplete(tmp_path):
     kept(tmp_path, chapter := run(), run())
     chapter.node.cells.append(new_code_cell("y = 2"))
@@ -251,7 +281,7 @@ def test_a_claim_follows_its_id_to_another_cell_and_goes_when_the_chapter_drops_
     gpu = runs_of(tmp_path, chapter)[0]
     ids = {cell: [claim.id for claim in outputs] for cell, outputs in gpu.outputs.items()}
     assert ids == {"first": ["a"], "moved": ["b"]}, "c alone would hide that the table is missing"
-    assert gpu.earlier == {"moved": "x = 1"}
+    assert gpu.earlier_code == {"moved": "x = 1"}
     assert gpu.verdict_on("c")[0].id == "c"
 
 
@@ -261,7 +291,7 @@ def test_a_chapters_old_outputs_do_not_move_the_claims_of_a_new_run(tmp_path):
     new.code_cells[-1].outputs = [b]
     kept(tmp_path, chapter, new)
     [found] = runs_of(tmp_path, chapter)
-    assert (found.is_current, found.earlier, found.outputs["second"][0].id) == (True, {}, "b")
+    assert (found.is_current, found.earlier_code, found.outputs["second"][0].id) == (True, {}, "b")
 
 
 def test_a_page_opens_on_the_run_that_its_chapter_names(tmp_path):

@@ -6,15 +6,15 @@ import re
 
 import pytest
 from bs4 import BeautifulSoup
-from nbformat.v4 import new_markdown_cell, new_output
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 from PIL import Image
 
 from book._tools.checkout import DECKS, ROOT, BookError, find_chapters
 from book._tools.evidence.notebook import Notebook
 from book._tools.evidence.runs import runs_of
-from book._tools.site.parts import Parts
+from book._tools.site.placeholders import Placeholders
 from book._tools.slides.deck import page_of
-from book._tools.slides.source import read_deck
+from book._tools.slides.source import Slide, read_deck
 from tests.book.tiny import claim_output, kept, made_up_run
 
 CODE = "\n".join(["def work():", *(f"    step_{n} = {n}" for n in range(14))])
@@ -78,7 +78,7 @@ def slide(tmp_path):
         ("@predict", "Which?", False),
     ],
 )
-def test_a_line_takes_its_exhibit_from_the_chapter(slide, line, shown, has_source):
+def test_a_line_takes_its_content_from_the_chapter(slide, line, shown, has_source):
     section = slide(line)
     assert section.main.get_text().strip() == shown
     assert section.footer.get_text() == "From CPU: Test CPU" * has_source
@@ -87,6 +87,22 @@ def test_a_line_takes_its_exhibit_from_the_chapter(slide, line, shown, has_sourc
 def test_a_figure_names_its_machine_and_a_drawing_does_not(slide):
     footers = [slide(f"@{kind} first").footer.get_text() for kind in ("figure", "drawing")]
     assert footers == ["From CPU: Test CPU", ""]
+
+
+def test_a_deck_says_once_that_its_run_is_old_and_marks_only_a_changed_cell(tmp_path):
+    def version(code):
+        notebook = made_up_run(claim_output("edited"), code=code)
+        notebook.node.cells.append(new_code_cell("y", id="second", outputs=[claim_output("same")]))
+        return notebook
+
+    kept(tmp_path, version("x = 1"), version("x = 1"))
+    chapter = version("x = 2")
+    deck = [Slide("Title", body, "Notes.", "") for body in ("", "@claim edited", "@claim same")]
+    page = BeautifulSoup(page_of(deck, chapter, runs_of(tmp_path, chapter)), "html.parser")
+    title, edited, same = page.select("footer")
+    assert "earlier version of the chapter" in title.get_text()
+    assert title.a["href"] == "../runs/01_tiny-test-cpu.html"
+    assert ("†" in edited.get_text(), same.get_text()) == (True, "From CPU: Test CPU")
 
 
 def test_a_panel_is_cut_from_a_figure(slide):
@@ -135,4 +151,4 @@ def test_a_slide_needs_notes_and_a_chapter_a_deck(slide, tmp_path):
 )
 def test_a_page_cannot_ask_for_what_is_not_there(tmp_path, comment, message):
     with pytest.raises(BookError, match=message):
-        Parts(ROOT, tmp_path).fill_in(f"<!-- {comment} -->")
+        Placeholders(ROOT, tmp_path).fill_in(f"<!-- {comment} -->")

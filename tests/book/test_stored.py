@@ -61,7 +61,7 @@ def test_changed_code_and_changed_outputs_are_found():
     notebook = made_up_run(claim_output(), printed("1.0"))
     cell = notebook.code_cells[0]
     cell.source = "x   =   (1)  # the same code"
-    assert notebook.is_current
+    assert notebook.matches_stamp
     cell.outputs[-1].text = "2.0"
     assert "outputs have changed" in only_problem(notebook)
     cell.source = "x = 2"

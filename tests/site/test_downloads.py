@@ -105,4 +105,4 @@ def test_a_readers_run_joins_the_book_with_one_command(site, tmp_path):
     assert (entry["date"], entry["code"]) == (notebook.run["date"], notebook.code_hash)
     [chapter] = map(Notebook.read, find_chapters(root, [name]))
     [run] = [it for it in runs_of(root, chapter) if it.date == entry["date"]]
-    assert (run.origin["by"], run.is_current, run.earlier) == ("reader", True, {})
+    assert (run.origin["by"], run.is_current, run.earlier_code) == ("reader", True, {})

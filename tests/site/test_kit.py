@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 from book._tools import kit
 from book._tools.checkout import ROOT, BookError, find_chapters
 from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.runs import runs_of
+from book._tools.evidence.views import opening_run
 from book._tools.site import downloads
 from book._tools.slides.source import read_deck
 from tests.site.markup import unrendered_in
@@ -109,6 +111,14 @@ def test_every_slide_can_be_read_from_the_back_of_the_room(visit, unpacked, path
     assert min(page.locator("main img").evaluate_all(scales)) >= 0.98
     footers = page.locator("section:has(.claim, .printed, table[class]) footer")
     assert [it for it in footers.all_text_contents() if not it.startswith("From ")] == []
+
+
+def test_a_deck_of_an_earlier_run_links_to_that_run_from_both_its_places(unpacked):
+    for deck in [*unpacked.glob("slides/*.html"), *unpacked.glob("site/slides/*.html")]:
+        chapter = Notebook.read(find_chapters(ROOT, [deck.stem])[0])
+        links = re.findall(r'href="([^"]*runs/[^"]*)"', deck.read_text())
+        is_current = opening_run(chapter, runs_of(ROOT, chapter)).is_current
+        assert [(deck.parent / link).is_file() for link in links] == ([] if is_current else [True])
 
 
 def test_the_speakers_notes_open_on_the_slide_that_the_address_names(visit, unpacked):

@@ -137,6 +137,18 @@ def test_a_chapter_shows_its_verdicts_figures_and_solutions(visit, path):
     assert page.locator("a[href*='colab.research']").count() == ("git+https" in path.read_text())
 
 
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_diff_can_be_read_on_a_phone(visit, scheme):
+    page = visit("notebooks/01_async_timing.html?machine=nvidia-h200", PHONE, color_scheme=scheme)
+    page.locator(".sw-more, .sw-earlier").evaluate_all("all => all.forEach((it) => it.open = true)")
+    diffs = page.locator(".sw-diff:visible")
+    expect(diffs.first).to_be_visible()
+    for diff in diffs.all():
+        assert diff.evaluate("it => it.scrollWidth <= it.clientWidth")
+        contrast, where = diff.evaluate(LOWEST_CONTRAST)
+        assert contrast >= 4.5, where
+
+
 def test_maths_is_there_to_be_checked(visit):
     expect(
         visit("notebooks/05_per_example_gradients.html").locator("div.math svg").first

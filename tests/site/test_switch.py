@@ -12,7 +12,6 @@ from book._tools.checkout import NOTEBOOKS, ROOT, RUNS
 from book._tools.evidence.notebook import ORIGIN, PAGE, Notebook
 from book._tools.evidence.outputs import html_of
 from book._tools.evidence.runs import runs_of
-from book._tools.evidence.views import view_of
 from book._tools.take_in import take_in_notebook
 from stepwatch.teaching.chapter import MIME_TYPE as MACHINE_TYPE
 from stepwatch.teaching.claims import MIME_TYPE
@@ -104,7 +103,8 @@ from stepwatch.teaching.timeline import Timeline
 NAME, model = "the stream model", StreamModel()
 cuda_or_model = lambda: (model, model.put)
 """
-MARKED = ["figure-launch-timeline", "figure-launch-and-run", "claim-run-exceeds-launch"]
+# The edit to honest-timer changes a later figure too, but only an output's own cell counts.
+MARKED = ["figure-launch-timeline"]
 ATTACK = '<img src=x onerror="document.title=1">\n\n```{raw} html\n<script>x()</script>\n```\n\n'
 
 
@@ -193,13 +193,23 @@ def test_edits_and_a_cpus_recording_keep_every_gpu_output_and_mark_the_right_one
             assert set(NUMBER.findall(text)) <= set(NUMBER.findall(shown.inner_text())), id
 
     assert cells_with(page, ".sw-earlier") == MARKED
-    for id, old in [(MARKED[0], EDITS[0][1]), (MARKED[1], EDITS[2][1])]:
-        fold = page.locator(f"[data-cell={id}] .sw-earlier:visible")
-        expect(fold.locator("pre")).to_be_hidden()
-        fold.locator("summary").click()
-        expect(fold.locator("pre")).to_contain_text(old, use_inner_text=True)
+    fold = page.locator(".sw-earlier:visible")
+    expect(fold.locator("pre")).to_be_hidden()
+    fold.locator("summary").click()
+    expect(fold.locator("del")).to_contain_text(EDITS[0][1])
+    expect(fold.locator("ins")).to_contain_text(EDITS[0][2])
     assert cells_with(page, ".sw-borrowed") == ["new-cell"]
     expect(page.locator(".sw-borrowed:visible")).to_contain_text("From another machine, CPU: ")
+
+    expect(page.locator(".sw-version:visible")).to_contain_text("earlier version")
+    page.wait_for_load_state()
+    page.get_by_role("link", name="See it as it was executed").click()
+    expect(page.locator("article h1:visible")).to_contain_text(ran.run["hardware"])
+    assert page.locator(".cell").evaluate_all("all => all.map((it) => it.id)") == list(ran.code)
+    expect(page.locator(f"#{MARKED[0]} pre")).to_contain_text(EDITS[0][1])
+    figure = figure_on(page, site, f"#{MARKED[0]} img")
+    assert figure == figure_in(ROOT / run, MARKED[0])
+    page.wait_for_load_state()
 
 
 def test_the_cpus_run_of_the_edited_chapter_has_no_marks(visit, edited):
@@ -207,6 +217,7 @@ def test_the_cpus_run_of_the_edited_chapter_has_no_marks(visit, edited):
     hardware = Notebook.read(edited / NOTEBOOKS / f"{NAME}.ipynb").run["hardware"]
     page.select_option("#sw-machine", label=f"CPU: {hardware}")
     assert cells_with(page, ":is(.sw-earlier, .sw-borrowed)") == []
+    expect(page.locator(".sw-version:visible")).to_have_count(0)
 
 
 def test_a_readers_run_joins_the_switch_and_its_markup_stays_text(visit, edited):
@@ -234,6 +245,6 @@ def test_html_in_a_run_that_came_another_way_is_harmless_too(tmp_path, by, kind)
     chapter.note(ORIGIN, by=by)
     kept(tmp_path, chapter, chapter)
     [run] = runs_of(tmp_path, chapter)
-    [found] = html_of(view_of(chapter, [run], run)["first"], chapter.code_cells[0], str)
+    [found] = html_of(run.outputs["first"], run, chapter.code_cells[0], str)
     table = '<table style=""><tbody><tr><td>1</td></tr></tbody></table>'
     assert found == (kind, table if kind == "html" else "<pre>1</pre>")

@@ -70,13 +70,14 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
                 raise ValueError(f"it unpacks to more than {UNPACKED_LIMIT // 2**20} MiB")
             files = [each.filename for each in archive.infolist() if not each.is_dir()]
             # A browser may have unzipped it, and its folder been zipped again.
-            tops = [name.removesuffix(MANIFEST) for name in files if Path(name).name == MANIFEST]
-            if len(tops) != 1:
+            manifests = [name for name in files if Path(name).name == MANIFEST]
+            if len(manifests) != 1:
                 raise ValueError(f"it should hold one {MANIFEST}")
+            prefix = manifests[0].removesuffix(MANIFEST)
             members = {
-                name.removeprefix(tops[0]): archive.read(name)
+                name.removeprefix(prefix): archive.read(name)
                 for name in files
-                if name.startswith(tops[0]) and _is_plain(name.removeprefix(tops[0]))
+                if name.startswith(prefix) and _is_plain(name.removeprefix(prefix))
             }
         manifest = json.loads(members.pop(MANIFEST))
         check_format(manifest["format"], FORMAT, path)
@@ -89,5 +90,5 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
 
 
 def _is_plain(name: str) -> bool:
-    """It is not hidden, as macOS's additions are, and it stays inside the archive's folder."""
+    """Whether a member stays inside the archive's folder, and is not hidden as macOS's are."""
     return not any(part.startswith((".", "/")) for part in PurePosixPath(name).parts)

@@ -21,7 +21,7 @@ SLOW_CELL_SECONDS = 10
 
 
 def execute(path: Path, seconds: float) -> Notebook:
-    """The notebook with fresh outputs. The file is not touched."""
+    """Run a notebook, and return it with fresh outputs. The file is not touched."""
     notebook = Notebook.read(path)
     notebook.note(ORIGIN, by="recorder", **commit_of(path.parents[1]))
     deadline = time.monotonic() + seconds
@@ -38,20 +38,22 @@ def execute(path: Path, seconds: float) -> Notebook:
         extra_arguments=["--IPKernelApp.capture_fd_output=False", "--log-level=ERROR"],
         resources={"metadata": {"path": str(path.parent)}},
     )
-    hidden = [QUICK_VARIABLE, "MPLBACKEND"]
+    unset = [QUICK_VARIABLE, "MPLBACKEND"]
     if os.environ.get(SIZE_VARIABLE, "").strip().lower() == "quick":
-        hidden.append(SIZE_VARIABLE)
-    environment = {name: value for name, value in os.environ.items() if name not in hidden}
+        unset.append(SIZE_VARIABLE)
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
     running = "its start"
     # Cell by cell, because client.execute() catches Ctrl-C and reports it as a dead kernel.
     try:
         with client.setup_kernel(env=environment, cleanup_kc=True):
             for index, cell in enumerate(notebook.node.cells):
-                if not first_cell.is_one(cell):  # Recording should never install anything.
-                    running, start = f"the cell {cell.id}", time.monotonic()
-                    client.execute_cell(cell, index, client.code_cells_executed + 1)
-                    if (took := time.monotonic() - start) > SLOW_CELL_SECONDS:
-                        print(f"  {running} took {took:.0f} s", flush=True)
+                if first_cell.is_first_cell(cell):
+                    continue  # Recording should never install anything.
+                running, start = f"the cell {cell.id}", time.monotonic()
+                client.execute_cell(cell, index, client.code_cells_executed + 1)
+                took = time.monotonic() - start
+                if took > SLOW_CELL_SECONDS:
+                    print(f"  {running} took {took:.0f} s", flush=True)
     except CellExecutionError as error:
         raise BookError(re.sub(r"\x1b\[[\d;]*m", "", str(error))) from None
     except DeadKernelError:

@@ -10,8 +10,8 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 
 def code_hash(cells: Iterable[str]) -> str:
-    """Raises SyntaxError if a cell is not valid, once its IPython magics are translated."""
-    return digest([form for form in map(_form_of, cells) if form])
+    """A hash of these cells' code. Raises SyntaxError if a cell is not valid in IPython."""
+    return digest([form for form in map(_canonical_cell, cells) if form])
 
 
 def without_magics(cell: str) -> str:
@@ -22,25 +22,26 @@ def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def canonical(node: Any) -> Any:
+def _canonical(node: Any) -> Any:
+    """A syntax tree as nested tuples and lists, without its docstrings."""
     # Not ast.dump: newer Pythons add empty fields to it, and empty pieces to f-strings.
     if isinstance(node, ast.Constant):
         return ("Constant", node.value)
     if isinstance(node, list):
-        return [canonical(item) for item in node if not _is_docstring(item)]
+        return [_canonical(item) for item in node if not _is_docstring(item)]
     if isinstance(node, ast.JoinedStr):
         pieces = [piece for piece in node.values if getattr(piece, "value", None) != ""]
-        return ("JoinedStr", canonical(pieces))
+        return ("JoinedStr", _canonical(pieces))
     if not isinstance(node, ast.AST):
         return node
     fields = {name: value for name, value in ast.iter_fields(node) if value not in (None, [])}
-    return (type(node).__name__, [(name, canonical(fields[name])) for name in sorted(fields)])
+    return (type(node).__name__, [(name, _canonical(fields[name])) for name in sorted(fields)])
 
 
 @cache
-def _form_of(cell: str) -> Any:
+def _canonical_cell(cell: str) -> Any:
     tree = ast.parse(without_magics(cell))
-    return canonical(tree) if tree.body else None
+    return _canonical(tree) if tree.body else None
 
 
 def _is_docstring(node: object) -> bool:

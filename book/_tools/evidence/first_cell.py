@@ -82,24 +82,25 @@ PREPARE = """    from stepwatch.teaching.runtime import prepare
 
 
 def committed(chapter: str, source: str | None) -> Any:
-    """`source` is what pip should install, if the package is missing."""
+    """The first cell of a committed chapter. If the package is missing, pip installs `source`."""
     template = FROM_GIT if source else FROM_HERE
     return _cell(template.format(title=TITLE, chapter=chapter, source=json.dumps(source)))
 
 
 def with_wheel(chapter: str | None, wheel: bytes) -> Any:
+    """The first cell of a stand-alone notebook, which carries the package inside it."""
     prepare = PREPARE.format(chapter=chapter) if chapter else ""
     encoded = base64.b64encode(wheel).decode()
     return _cell(FROM_WHEEL.format(title=TITLE, wheel=encoded, prepare=prepare))
 
 
-def is_one(cell: Any) -> bool:
-    # By its text, which no editor drops, as some do metadata.
+def is_first_cell(cell: Any) -> bool:
+    # It is known by its text, since some editors drop a cell's id and metadata.
     return bool(cell.cell_type == "code" and cell.source.startswith(TITLE))
 
 
 def fold(cell: Any) -> None:
-    """For Colab, which shows only the cell's `@title`, and for JupyterLab and VS Code."""
+    """Hide a cell's code in JupyterLab and VS Code, and in Colab, which shows its `@title`."""
     cell.metadata.update(cellView="form", jupyter={"source_hidden": True})
 
 

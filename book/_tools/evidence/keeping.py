@@ -6,34 +6,28 @@ from pathlib import Path
 
 from book._tools.checkout import RECORDS, RUNS, slug, write_atomically
 from book._tools.evidence.fingerprint import code_hash
+from book._tools.evidence.matching import count_tested, run_from_record, run_of
 from book._tools.evidence.notebook import Notebook
 from book._tools.evidence.records import Record, put_entry, record_of
-from book._tools.evidence.runs import (
-    count_tested,
-    from_record,
-    kept_notebooks,
-    read_runs,
-    run_of,
-    unkept_run,
-    wording_of,
-)
+from book._tools.evidence.runs import kept_notebooks, read_runs, unkept_run
 
 # The name of each cell of the first release, whose ids were numbers, by the hash of its code.
 RELEASED_IDS = Path(__file__).with_name("released_ids.json")
-READER = "-reader"
+READER_SUFFIX = "-reader"
 
 
 def keep(root: Path, chapter: Notebook, record: Record, executed: Notebook | None) -> bool:
-    """Put a run in its machine's record and folder. Returns whether it was better than theirs."""
+    """Put a run in its machine's record and folder. Returns False if both hold a better one."""
     machine = slug(record["hardware"])
     _keep_own_outputs(root, chapter)
     if executed:
         new = run_of(executed, chapter, record)
     else:
-        new = from_record(record, chapter, [*kept_notebooks(root, chapter.name)])
+        new = run_from_record(record, chapter, kept_notebooks(root, chapter.name))
     recorded, kept = read_runs(root, chapter)
     # The record goes first: if only it is written, the verdicts are safe and nothing is false.
-    if is_better := machine not in recorded or new.rank > recorded[machine].rank:
+    is_better = machine not in recorded or new.rank > recorded[machine].rank
+    if is_better:
         put_entry(root / RECORDS, record, chapter.name)
     if executed is None:
         return is_better
@@ -41,10 +35,10 @@ def keep(root: Path, chapter: Notebook, record: Record, executed: Notebook | Non
     # A reader's run and the book's own never replace each other: the reader's stands aside.
     if machine in kept and kept[machine].by_reader != new.by_reader:
         if new.by_reader:
-            folder += READER
+            folder += READER_SUFFIX
         else:
-            theirs = _path_of(root, machine, chapter).read_bytes()
-            write_atomically(_path_of(root, machine + READER, chapter), theirs)
+            readers_run = _path_of(root, machine, chapter).read_bytes()
+            write_atomically(_path_of(root, machine + READER_SUFFIX, chapter), readers_run)
             del kept[machine]
     if folder in kept and new.rank <= kept[folder].rank:
         return is_better
@@ -53,41 +47,41 @@ def keep(root: Path, chapter: Notebook, record: Record, executed: Notebook | Non
 
 
 def _keep_own_outputs(root: Path, chapter: Notebook) -> None:
-    """The first release kept a run nowhere but in its chapter, so save it before it is replaced."""
-    if run := unkept_run(chapter, [*kept_notebooks(root, chapter.name)]):
+    """Save a run that is nowhere but in its chapter, as the first release left them."""
+    if run := unkept_run(chapter, kept_notebooks(root, chapter.name)):
         run.write(_path_of(root, slug(record_of(run)["hardware"]), chapter))
 
 
 def refresh_chapter(root: Path, path: Path) -> str | None:
-    """Let a chapter hold the best run of its present code. Returns whose that is, if it has one.
+    """Copy the best run of a chapter's present code into it, and return that run's hardware.
 
     The best is the one that it opens on. After that a GPU's comes first, then the one that could
     test the most claims, and then the latest. A reader's is never used.
     """
     # Read afresh: the prose may have been edited while the run went on.
     chapter = Notebook.read(path)
-    own = [it for it in kept_notebooks(root, chapter.name) if (it.origin or {})["by"] == "recorder"]
-    # Only a run of this very code shows how its claims are worded now.
-    wordings = [wording_of(it) for it in own if it.code_hash == chapter.code_hash]
-    fitting = {}
-    for executed in own:
+    candidates = []
+    for executed in kept_notebooks(root, chapter.name):
         run = run_of(executed, chapter)
-        is_whole = (
-            run.is_current and not run.earlier and chapter.code.keys() <= executed.code.keys()
-        )
-        if is_whole and wording_of(executed) in wordings:
+        has_same_code = executed.code_hash == chapter.code_hash and not run.earlier_code
+        if has_same_code and chapter.code.keys() <= executed.code.keys() and not run.by_reader:
             is_usual_gpu = run.gpu and not (executed.run or {}).get("forced")
-            merit = is_usual_gpu, count_tested(executed.claims), run.date
-            fitting[run.slug == chapter.opens_on, merit, run.hardware] = executed
-    if not fitting:
+            is_opening = run.slug == chapter.opens_on
+            merit = is_opening, is_usual_gpu, count_tested(executed.claims), run.date, run.hardware
+            candidates.append((merit, run.hardware, executed))
+    if not candidates:
         return None
-    chapter.take_outputs(fitting[best := max(fitting)])
+    _, hardware, best = max(candidates, key=lambda candidate: candidate[0])
+    chapter.take_outputs(best)
     chapter.write(path)
-    return best[-1]
+    return hardware
 
 
-def give_names(executed: Notebook, chapter: Notebook, more: dict[str, str] | None = None) -> None:
-    """Give a run's cells the chapter's ids, if it is from before they had names, or lost them."""
+def restore_ids(executed: Notebook, chapter: Notebook, more: dict[str, str] | None = None) -> None:
+    """Give a run's cells the chapter's ids, if it is from before they had names, or lost them.
+
+    A cell is recognised by the hash of its code. `more` has further ids, by that hash.
+    """
     names = released_ids(chapter.name) | (more or {}) | ids_by_code(chapter)
     taken = {cell.id for cell in executed.node.cells}
     for cell in executed.code_cells:
@@ -103,6 +97,7 @@ def ids_by_code(chapter: Notebook) -> dict[str, str]:
 
 
 def released_ids(name: str) -> dict[str, str]:
+    """The ids for a chapter's cells in the first release, by the hash of their code."""
     return dict(json.loads(RELEASED_IDS.read_bytes())["chapters"].get(name, {}))
 
 

@@ -1,11 +1,12 @@
 """On an offline node: run the CUDA tests, record the book, and leave one archive in FOLDER.
 
 If FOLDER holds an archive already, this carries on where that one stopped, and adds to it. The
-checkout is not changed. This module needs only the standard library, since the rest arrives in the
-wheels that it unpacks.
+checkout is not changed. A *slot* is one such call, within one time limit from the scheduler, and a
+*step* is the tests, a chapter or a benchmark.
+
+This module needs only the standard library, since the rest arrives in the wheels that it unpacks.
 """
 
-import argparse
 import contextlib
 import hashlib
 import json
@@ -18,7 +19,14 @@ import time
 import zipfile
 from pathlib import Path
 
-from book._tools.checkout import CHAPTER_NAME, ROOT, WHEELS, BookError, find_chapters
+from book._tools.checkout import (
+    CHAPTER_NAME,
+    ROOT,
+    WHEELS,
+    BookError,
+    command_parser,
+    find_chapters,
+)
 from book._tools.evidence import archive
 
 BENCHMARKS = Path("benchmarks")
@@ -33,6 +41,7 @@ CHAPTER_SHARE = 0.4
 # These go to scratch, since a node's home folder is often read-only or slow.
 HOME_FOLDERS = ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "MPLCONFIGDIR", "TRITON_CACHE_DIR")
 
+# The name of the tests' step, and the prefix of each benchmark's.
 TESTS, BENCHMARK = "cuda-tests", "benchmark-"
 PYTEST = ["-m", "pytest", "-m", "cuda", "-v", "-p", "no:cacheprovider", "tests"]
 # A step is "out of time" if the slot ended first, and "too slow" if it used up its own allowance.
@@ -51,9 +60,10 @@ class Job:
         self._results = self._slot = scratch / "results"
         self._code = _digest_of_code(root)
         if destination.exists():
-            self._carry_on()
-        # These go last, so that a step that fails or hangs does not take the start of every slot.
-        self._troubled = [name for name in self.steps if self.steps[name] in (FAILED, TOO_SLOW)]
+            self._restore_earlier_slots()
+        self._failed_before = [
+            name for name, outcome in self.steps.items() if outcome in (FAILED, TOO_SLOW)
+        ]
         (self._slot / "logs").mkdir(parents=True, exist_ok=True)
         paths = [scratch / "site", ROOT / "src", ROOT, os.environ.get("PYTHONPATH")]
         self._environment = os.environ | {
@@ -65,32 +75,39 @@ class Job:
         }
 
     def run(self, chapters: list[str] | None, benchmarks: list[str], tests: bool) -> None:
-        """With None for the chapters, it takes those that need it most first."""
+        """Run the steps that are not done. None for `chapters` means all, the neediest first."""
         self.pack()
         self._unpack_wheels()
-        to_do = self._plan()
-        to_do = to_do if chapters is None else [name for name in chapters if name in to_do]
-        queue = [TESTS] * tests + to_do + benchmarks
-        queue = [name for name in queue if name in to_do or self.steps.get(name) != OK]
-        fresh = [name for name in queue if name not in self._troubled]
-        self.steps |= dict.fromkeys(fresh, "not run")
-        queue = fresh + [name for name in self._troubled if name in queue]
-        first = next((name for name in queue if name != TESTS or name not in fresh), None)
+        queue = self._queue(chapters, benchmarks, tests)
+        new_steps = [name for name in queue if name not in self._failed_before]
+        self.steps |= dict.fromkeys(new_steps, "not run")
+        # New tests take only a share of the slot, so the step after them has the best chance.
+        best_placed = next((name for name in queue if name != TESTS or name not in new_steps), None)
         for name in queue:
             left = self._seconds_left
-            is_limited = name in fresh and name != queue[-1]
-            allowance = min(left, _allowance(name, left)) if is_limited else left
-            # One that is first and still does not fit would stop every slot at the same place.
-            had_its_turn = allowance < left or name == first
-            if_stopped = OUT_OF_TIME if name in fresh and not had_its_turn else TOO_SLOW
+            is_new = name in new_steps
+            allowance = min(left, _allowance(name, left)) if is_new and name != queue[-1] else left
+            # If the best placed step does not fit, it would stop every slot at the same place.
+            had_fair_chance = allowance < left or name == best_placed
+            if_stopped = OUT_OF_TIME if is_new and not had_fair_chance else TOO_SLOW
             outcome = self._step(name, self._arguments(name, left), allowance, if_stopped)
-            if left > 0 and (outcome == FAILED or (outcome == TOO_SLOW and had_its_turn)):
+            if left > 0 and (outcome == FAILED or (outcome == TOO_SLOW and had_fair_chance)):
                 self.steps[name] = self.steps.pop(name)  # to the back of the next slot's queue
+
+    def _queue(self, chapters: list[str] | None, benchmarks: list[str], tests: bool) -> list[str]:
+        """The steps to run, in order. Those that failed or hung in an earlier slot go last."""
+        needed = self._plan()
+        to_do = needed if chapters is None else [name for name in chapters if name in needed]
+        to_do += [name for name in benchmarks if self.steps.get(name) != OK]
+        if tests and self.steps.get(TESTS) != OK:
+            to_do.insert(0, TESTS)
+        new_steps = [name for name in to_do if name not in self._failed_before]
+        return new_steps + [name for name in self._failed_before if name in to_do]
 
     def pack(self) -> None:
         archive.pack(self._results, self.steps, self._destination, self._code)
 
-    def _carry_on(self) -> None:
+    def _restore_earlier_slots(self) -> None:
         steps, code = archive.restore(self._destination, self._results)
         self._slot = self._results / f"slot-{len([*self._results.glob('slot-*')]) + 2:02}"
         # What other code did to the tests and the benchmarks says nothing about this code.
@@ -102,6 +119,7 @@ class Job:
         }
 
     def _plan(self) -> list[str]:
+        """The chapters still to record. plan.py finds them, since that needs the wheels."""
         plan = self._scratch / "plan.json"
         arguments = [
             "-m",
@@ -143,6 +161,7 @@ class Job:
                 ) from None
 
     def _step(self, name: str, arguments: list[str], seconds: float, if_stopped: str) -> str:
+        """Run one step, and archive its outcome, which is `if_stopped` if its time runs out."""
         if seconds > 0:
             log = self._slot / "logs" / f"{name}.log"
             self.steps[name] = "interrupted"
@@ -150,13 +169,13 @@ class Job:
             self.steps[name] = self._run_python(arguments, log, seconds) or if_stopped
             self.pack()
             print(*log.read_text(errors="replace").splitlines()[-20:], sep="\n")
-        elif name not in self._troubled:
+        elif name not in self._failed_before:
             self.steps[name] = OUT_OF_TIME
         print(f"== {name}: {self.steps[name]}", flush=True)
         return self.steps[name]
 
     def _run_python(self, arguments: list[str], log: Path, seconds: float) -> str | None:
-        """How it went, or None if it had to be stopped."""
+        """Run Python, and return OK or FAILED, or None if it had to be stopped."""
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [sys.executable, *arguments],
@@ -196,16 +215,16 @@ def _digest_of_code(root: Path) -> str:
 def _find_benchmarks(root: Path, names: list[str]) -> list[str]:
     """The steps for these paths. The folder stands for all that it holds."""
     known = [path.stem for path in sorted((root / BENCHMARKS).glob("*.py"))]
-    chosen = [
-        it for name in names for it in (known if Path(name) == BENCHMARKS else [Path(name).stem])
-    ]
+    chosen = []
+    for path in map(Path, names):
+        chosen += known if path == BENCHMARKS else [path.stem]
     if unknown := [name for name in chosen if name not in known]:
         raise BookError(f"There is no benchmark {unknown[0]!r}. Choose from: {', '.join(known)}.")
     return [BENCHMARK + name for name in dict.fromkeys(chosen)]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("node.sh", description=__doc__.splitlines()[0])
+    parser = command_parser(__doc__.splitlines()[0], "node.sh")
     parser.add_argument("folder", type=Path, help="where to leave the archive")
     parser.add_argument(
         "names",
@@ -216,17 +235,19 @@ def main() -> None:
     parser.add_argument("--benchmarks", action="store_true", help="then run every benchmark")
     parser.add_argument("--skip-tests", action="store_true", help="leave the CUDA tests out")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="limit for the whole run")
-    parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
     options = parser.parse_intermixed_args()
     root, destination = options.root.resolve(), options.folder.resolve() / archive.NAME
     scripts = [name for name in options.names if Path(name).is_relative_to(BENCHMARKS)]
     named = [name for name in options.names if name not in scripts]
+    if options.benchmarks:
+        scripts.append(str(BENCHMARKS))
     for stop in (signal.SIGTERM, signal.SIGHUP):  # A scheduler's way of ending a job.
         signal.signal(stop, signal.default_int_handler)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
-            chapters = [path.stem for path in find_chapters(root, named) if named]
-            benchmarks = _find_benchmarks(root, scripts + [str(BENCHMARKS)] * options.benchmarks)
+            found = find_chapters(root, named)
+            chapters = [path.stem for path in found] if named else []
+            benchmarks = _find_benchmarks(root, scripts)
             job = Job(root, Path(scratch), destination, options.seconds)
         except BookError as error:
             sys.exit(str(error))

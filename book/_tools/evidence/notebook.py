@@ -16,21 +16,26 @@ from book._tools.evidence.fingerprint import code_hash, digest
 from stepwatch.teaching import chapter, claims
 from stepwatch.teaching.claims import Claim
 
-# A notebook's metadata: the hashes of what was recorded, who made a run and at which commit, and
-# the run that a chapter's page opens on.
-STAMP, ORIGIN, PAGE = "stepwatch", "stepwatch_run", "stepwatch_page"
+# The keys of our own metadata in a notebook:
+STAMP = "stepwatch"  # hashes of the code and the outputs, as they were recorded
+ORIGIN = "stepwatch_run"  # who made a run, and at which commit
+PAGE = "stepwatch_page"  # the run that a chapter's page opens on, and the cells that moved to it
 FORMATS = {STAMP: 1, ORIGIN: 1, PAGE: 1}
 ABSOLUTE_PATH = re.compile(r"(?:(?<![\w./<~)\]-])|(?<=file://))/[\w.-]+/[\w.-]+|\b[A-Za-z]:\\+\w+")
 PYTHON_WARNING = re.compile(r":\d+: \w*Warning: ")
 
 
 def is_contradicted(claim: Claim) -> bool:
-    """On the hardware that it speaks of, or on a stand-in for that."""
+    """Whether a claim failed, on the hardware that it speaks of or on a stand-in for that."""
     return claims.FAILS in (claim.verdict, (claim.stand_in or {}).get("verdict"))
 
 
+def tags_of(cell: Any) -> list[str]:
+    return list(cell.metadata.get("tags", []))
+
+
 class Notebook:
-    """`source` names the file in errors. `code_cells` leaves out the cell that sets it up."""
+    """A chapter or a run of one. `source` is its file, and `node` is what nbformat read."""
 
     def __init__(self, content: bytes, source: Path) -> None:
         self.source = source
@@ -62,7 +67,7 @@ class Notebook:
     @property
     def body(self) -> list[Any]:
         """Every cell but the one that sets the notebook up."""
-        return [cell for cell in self.node.cells if not first_cell.is_one(cell)]
+        return [cell for cell in self.node.cells if not first_cell.is_first_cell(cell)]
 
     @property
     def code_cells(self) -> list[Any]:
@@ -73,14 +78,14 @@ class Notebook:
         """Each cell's code, by its id."""
         return {cell.id: cell.source for cell in self.code_cells}
 
-    def open_with(self, cell: Any) -> None:
+    def set_first_cell(self, cell: Any) -> None:
         self.node.cells = [cell, *self.body]
 
     @property
     def exercises(self) -> list[tuple[Any, Any]]:
         """Each exercise's cell, and the one after it with the hint and the solution."""
         pairs = itertools.pairwise(self.node.cells)
-        return [pair for pair in pairs if "exercise" in pair[0].metadata.get("tags", [])]
+        return [pair for pair in pairs if "exercise" in tags_of(pair[0])]
 
     @property
     def prose(self) -> str:
@@ -113,25 +118,28 @@ class Notebook:
         return [claim for claim in found if claim]
 
     def claim_in(self, output: Any) -> Claim | None:
+        """The claim that an output carries, if it carries one."""
         data = self._data_in(output, claims.MIME_TYPE, claims.FORMAT)
         return Claim(**{key: data[key] for key in data if key != "run"}) if data else None
 
     @property
-    def runs_of_claims(self) -> set[str | None]:
-        return {data.get("run") for data in self._carried(claims.MIME_TYPE, claims.FORMAT)}
+    def run_ids_of_claims(self) -> set[str | None]:
+        """The runs that made the claims. There are several if only some cells were run again."""
+        return {data.get("run") for data in self._all_data(claims.MIME_TYPE, claims.FORMAT)}
 
     @property
     def run(self) -> dict[str, Any] | None:
         """What `start_chapter` said of the machine that made the outputs."""
-        return next(self._carried(chapter.MIME_TYPE, chapter.FORMAT), None)
+        return next(self._all_data(chapter.MIME_TYPE, chapter.FORMAT), None)
 
     @property
     def origin(self) -> dict[str, Any] | None:
-        """Of a kept run: whether it is `by` the recorder or a reader, and at which `commit`."""
+        """Whether a kept run is `by` the recorder or a reader, and at which `commit`."""
         return self._metadata(ORIGIN)
 
     @property
     def opens_on(self) -> str | None:
+        """The folder in book/runs of the run that the chapter's page shows first."""
         return (self._metadata(PAGE) or {}).get("opens_on")
 
     @property
@@ -140,14 +148,16 @@ class Notebook:
         return dict((self._metadata(PAGE) or {}).get("moved_from", {}))
 
     @property
-    def is_current(self) -> bool:
+    def matches_stamp(self) -> bool:
         """Whether the recorder made these very outputs from the code that the cells now hold."""
         return not any(self._stamp_problems())
 
     def stamp(self) -> None:
+        """Save hashes of the code and the outputs, so that a later change to either is found."""
         self.note(STAMP, code=self.code_hash, outputs=self._outputs_hash())
 
     def note(self, key: str, **fields: Any) -> None:
+        """Set one of our keys in the notebook's metadata, with its format version."""
         self.node.metadata[key] = {"format": FORMATS[key], **fields}
 
     def take_outputs(self, executed: "Notebook") -> None:
@@ -171,9 +181,9 @@ class Notebook:
                 yield f"its outputs contradict {claim.id}; fix the text or the claim's scope"
             if "too few samples" in claim.findings:
                 yield f"{claim.id} has too few samples; give its experiment min_rounds"
-        yield from self.blemishes()
+        yield from self.output_faults()
 
-    def blemishes(self) -> Iterator[str]:
+    def output_faults(self) -> Iterator[str]:
         """The errors, warnings and paths in the outputs."""
         for cell in self.code_cells:
             for output in cell.outputs:
@@ -198,7 +208,7 @@ class Notebook:
     def _outputs_hash(self) -> str:
         return digest([_text_of(output) for cell in self.code_cells for output in cell.outputs])
 
-    def _carried(self, mime_type: str, supported: int) -> Iterator[dict[str, Any]]:
+    def _all_data(self, mime_type: str, supported: int) -> Iterator[dict[str, Any]]:
         for cell in self.code_cells:
             for output in cell.outputs:
                 if data := self._data_in(output, mime_type, supported):
@@ -217,6 +227,7 @@ class Notebook:
 
 
 def duplicate_ids(notebooks: Sequence[Notebook]) -> list[str]:
+    """The claim ids that these notebooks use more than once."""
     counts = Counter(claim.id for notebook in notebooks for claim in notebook.claims)
     return sorted(id for id, count in counts.items() if count > 1)
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import nh3
 
+from book._tools.evidence.matching import Run
+from book._tools.evidence.notebook import tags_of
 from book._tools.evidence.reader_run import plain_output
-from book._tools.evidence.views import Shown
+from book._tools.evidence.views import run_page_name
 from stepwatch.teaching.claims import Claim
 
 # What the helpers' results and pandas' tables are made of.
@@ -21,33 +23,47 @@ CLEANER = nh3.Cleaner(
     attributes={"*": {"class", "style", "colspan", "rowspan"}},
     filter_style_properties=STYLES,
 )
-# Text with longer lines than the first is set smaller, and with longer than the second smallest.
-FULL, WIDE = 80, 100
+# Text with lines longer than these is set in smaller type, by the CSS class beside each.
+SMALLER_TYPE = [(100, "sw-wide"), (80, "sw-full")]
 # The tag of a cell whose figure must keep its colours in dark mode.
 PHOTOGRAPH = "photograph"
 NO_ALT_TEXT = "A figure that this cell drew in an earlier version of the chapter."
+# Takes a PNG image, and returns the URL by which a page can show it.
+ImageUrl = Callable[[bytes], str]
 
 
-def html_of(shown: Shown, cell: Any, url_of: Callable[[bytes], str]) -> Iterator[tuple[str, str]]:
-    """Each output's kind, which is claim, figure, html or text, and its markup.
-
-    `url_of` gives a PNG image its address.
-    """
-    for output in shown.outputs:
+def html_of(outputs: list[Any], run: Run, cell: Any, url_of: ImageUrl) -> Iterator[tuple[str, str]]:
+    """Each output's kind, which is claim, figure, html or text, and its markup."""
+    for output in outputs:
         if isinstance(output, Claim):
             yield "claim", output.html()
             continue
-        if shown.run.origin.get("by") != "recorder":
+        if run.origin.get("by") != "recorder":
             output = plain_output(output) or {}
         data = output.get("data", {})
         if "image/png" in data:
             alt = cell.metadata.get("mystnb", {}).get("image", {}).get("alt", NO_ALT_TEXT)
             url = url_of(base64.b64decode(data["image/png"]))
-            kind = "sw-photograph" if PHOTOGRAPH in cell.metadata.get("tags", []) else "sw-plot"
+            kind = "sw-photograph" if PHOTOGRAPH in tags_of(cell) else "sw-plot"
             yield "figure", f'<img class="{kind} dark-light" alt="{escape(alt)}" src="{url}">'
         elif "text/html" in data:
             yield "html", CLEANER.clean(data["text/html"])
         elif text := output.get("text", data.get("text/plain", "")).rstrip():
-            columns = max(map(len, text.splitlines()))
-            size = " class=sw-wide" if columns > WIDE else " class=sw-full" * (columns > FULL)
-            yield "text", f"<pre{size}>{escape(text)}</pre>"
+            yield "text", _preformatted(text)
+
+
+def earlier_version_html(run: Run) -> str:
+    """The line that says that a run is of an earlier version, with a link to it if it was kept."""
+    line = "This run is of an earlier version of the chapter."
+    if run.executed is None:
+        return line
+    url = f"../{run_page_name(run.executed)}.html"
+    return f'{line} <a href="{escape(url)}">See it as it was executed</a>.'
+
+
+def _preformatted(text: str) -> str:
+    longest_line = max(map(len, text.splitlines()))
+    for columns, css_class in SMALLER_TYPE:
+        if longest_line > columns:
+            return f"<pre class={css_class}>{escape(text)}</pre>"
+    return f"<pre>{escape(text)}</pre>"

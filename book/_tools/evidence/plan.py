@@ -8,37 +8,41 @@ from pathlib import Path
 
 import torch
 
-from book._tools import record as record  # Fail now if this Python could not record.
 from book._tools.checkout import BookError, find_chapters
-from book._tools.evidence.keeping import give_names
+from book._tools.evidence import execute as execute  # Fail now if this Python could not record.
+from book._tools.evidence.keeping import restore_ids
+from book._tools.evidence.matching import run_of
 from book._tools.evidence.notebook import Notebook
-from book._tools.evidence.runs import run_of, runs_of
+from book._tools.evidence.runs import runs_of
 from stepwatch.teaching.chapter import size_asked_for, size_suited_to
 
+# How well the GPUs' runs cover a chapter, from the worst to the best.
 NO_GPU_RUN, EARLIER_GPU_RUN, PRESENT_GPU_RUN, DONE = range(4)
 
 
 def neediest_first(root: Path, results: Path, size: str, only_this_size: bool) -> list[str]:
     """The chapters, by how well the GPUs' runs cover them. Those done in `results` are left out."""
-    found = {}
+    coverage = {}
     for path in find_chapters(root):
         try:
-            found[path.stem] = _cover(root, results, Notebook.read(path), size, only_this_size)
-        except BookError as error:  # It must not cost the other chapters their slot.
+            chapter = Notebook.read(path)
+            coverage[path.stem] = _coverage(root, results, chapter, size, only_this_size)
+        except BookError as error:  # One damaged chapter must not cost the others their slot.
             print(error)
-            found[path.stem] = PRESENT_GPU_RUN
-    return sorted((name for name in found if found[name] != DONE), key=found.__getitem__)
+            coverage[path.stem] = PRESENT_GPU_RUN
+    to_do = [name for name in coverage if coverage[name] != DONE]
+    return sorted(to_do, key=lambda name: coverage[name])
 
 
-def _cover(root: Path, results: Path, chapter: Notebook, size: str, only_this_size: bool) -> int:
+def _coverage(root: Path, results: Path, chapter: Notebook, size: str, only_this_size: bool) -> int:
     earlier_slots = [*map(Notebook.read, sorted(results.rglob(chapter.source.name)))]
     for executed in earlier_slots:
-        give_names(executed, chapter)
+        restore_ids(executed, chapter)
     done = [run_of(executed, chapter) for executed in earlier_slots]
     if any(run.is_current and run.size == size for run in done):
         return DONE
     # A record alone has no outputs to show, and another chapter's run has only a few.
-    runs = [run for run in runs_of(root, chapter) if run.origin and not run.of_chapter] + done
+    runs = [run for run in runs_of(root, chapter) if run.executed and not run.from_chapter] + done
     runs = [run for run in runs if run.gpu and (run.size == size or not only_this_size)]
     covers = (PRESENT_GPU_RUN if run.is_current else EARLIER_GPU_RUN for run in runs)
     return max(covers, default=NO_GPU_RUN)

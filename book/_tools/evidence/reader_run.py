@@ -1,4 +1,4 @@
-"""A run from a notebook that a reader ran elsewhere, and downloaded."""
+"""Checking a notebook that a reader ran elsewhere, and making a run of the book from it."""
 
 import base64
 import contextlib
@@ -13,24 +13,25 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from book._tools.checkout import BookError, check_format, find_chapters
 from book._tools.evidence.fingerprint import code_hash
-from book._tools.evidence.keeping import give_names, ids_by_code, released_ids
-from book._tools.evidence.notebook import ORIGIN as RUN_ORIGIN
-from book._tools.evidence.notebook import STAMP, Notebook
+from book._tools.evidence.keeping import ids_by_code, released_ids, restore_ids
+from book._tools.evidence.notebook import ORIGIN, STAMP, Notebook
 from book._tools.evidence.records import Record, parse_record, record_of
 from book._tools.evidence.runs import kept_notebooks
 from stepwatch.teaching.chapter import MIME_TYPE as MACHINE_TYPE
 from stepwatch.teaching.claims import MIME_TYPE
 
 # The metadata in which a stand-alone notebook says what code it was made from.
-ORIGIN, ORIGIN_FORMAT = "stepwatch_origin", 1
-NOTHING = code_hash([])
+DOWNLOAD_ORIGIN = "stepwatch_origin"
+DOWNLOAD_FORMAT = 1
+NO_CODE = code_hash([])
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-AGAIN = "Restart the kernel, run all the cells, and save or download it again."
+RERUN = "Restart the kernel, run all the cells, and save or download it again."
 
 
 def origin_of(chapter: Notebook) -> dict[str, Any]:
+    """The metadata by which a download of this chapter is recognised when it comes back."""
     return {
-        "format": ORIGIN_FORMAT,
+        "format": DOWNLOAD_FORMAT,
         "code": chapter.code_hash,
         "experiments": _hash_of(_experiments(chapter)),
         "cells": ids_by_code(chapter),  # since some editors drop the ids
@@ -46,11 +47,11 @@ def run_from(ran: Notebook, root: Path) -> tuple[Notebook, Record, Notebook]:
         chapter = _chapter_of(ran, [*map(Notebook.read, find_chapters(root))])
         _check_outputs(ran, chapter)
         _check_it_is_new(ran, [chapter, *kept_notebooks(root, chapter.name)])
-        record = record_of(ran, chapter.name, _code(ran, chapter))
+        record = record_of(ran, chapter.name, _original_hash(ran, chapter))
         content = json.dumps(record, allow_nan=False).encode()
-        return chapter, parse_record(content, ran.source, AGAIN), _plain_copy(ran, chapter)
+        return chapter, parse_record(content, ran.source, RERUN), _plain_copy(ran, chapter)
     except (TypeError, KeyError, ValueError, AttributeError, nbformat.ValidationError) as error:
-        raise BookError(f"{ran.source} has a damaged output ({error}). {AGAIN}") from None
+        raise BookError(f"{ran.source} has a damaged output ({error}). {RERUN}") from None
 
 
 def plain_output(output: Any) -> Any:
@@ -59,15 +60,16 @@ def plain_output(output: Any) -> Any:
         return new_output("stream", text=output.text) if output.name == "stdout" else None
     data = output.get("data", {})
     kept = {kind: data[kind] for kind in ("text/plain", MIME_TYPE, MACHINE_TYPE) if data.get(kind)}
-    if (image := base64.b64decode(data.get("image/png", ""))).startswith(PNG_SIGNATURE):
+    image = base64.b64decode(data.get("image/png", ""))
+    if image.startswith(PNG_SIGNATURE):
         kept["image/png"] = base64.b64encode(image).decode()
     return new_output("display_data", kept) if kept else None
 
 
 def _plain_copy(ran: Notebook, chapter: Notebook) -> Notebook:
     """The book's cells with plain outputs, and none that the reader wrote or any metadata."""
-    origin = ran.node.metadata.get(ORIGIN, {})
-    give_names(ran, chapter, origin.get("cells"))
+    origin = ran.node.metadata.get(DOWNLOAD_ORIGIN, {})
+    restore_ids(ran, chapter, origin.get("cells"))
     experiments = {cell.id for cell in _experiments(ran)}
     untouched = ids_by_code(chapter) | released_ids(chapter.name) | origin.get("cells", {})
     cells = [
@@ -75,19 +77,19 @@ def _plain_copy(ran: Notebook, chapter: Notebook) -> Notebook:
             cell.source, id=cell.id, outputs=[*filter(None, map(plain_output, cell.outputs))]
         )
         for cell in ran.code_cells
-        if not _only_looks(cell.source)
+        if not _is_harmless(cell.source)
         and (cell.id in experiments or _hash_of([cell]) in untouched)
     ]
     copy = Notebook(nbformat.writes(new_notebook(cells=cells)).encode(), ran.source)
     commit = re.fullmatch("[0-9a-f]{40}", str(origin.get("commit")))
-    copy.note(RUN_ORIGIN, by="reader", commit=commit and commit[0])
+    copy.note(ORIGIN, by="reader", commit=commit and commit[0])
     copy.stamp()
     return copy
 
 
 def _chapter_of(ran: Notebook, chapters: Sequence[Notebook]) -> Notebook:
-    # Not by its name, to which browsers and Colab add "(1)" and "Copy of".
-    named = _quoted_in(ran)
+    """The chapter that was run, known by its claims, since browsers and Colab rename files."""
+    named = _quoted_names(ran)
     topics = {claim.id.partition(".")[0] for claim in ran.claims if claim.id in named}
 
     def likeness(chapter: Notebook) -> tuple[int, int]:
@@ -95,52 +97,54 @@ def _chapter_of(ran: Notebook, chapters: Sequence[Notebook]) -> Notebook:
         ids = [claim.id for claim in chapter.claims]
         return sum(id in named for id in ids), sum(id.partition(".")[0] in topics for id in ids)
 
-    if not any(likeness(best := max(chapters, key=likeness))):
+    best = max(chapters, key=likeness)
+    if likeness(best) == (0, 0):
         raise BookError(f"{ran.source} is not a chapter of this book. Give one that you have run.")
     return best
 
 
 def _check_outputs(ran: Notebook, chapter: Notebook) -> None:
-    if (run := ran.run) is None:
+    run = ran.run
+    if run is None:
         raise BookError(
-            f"{ran.source} does not hold the output that names its machine. {AGAIN} In Colab, "
+            f"{ran.source} does not hold the output that names its machine. {RERUN} In Colab, "
             '"Omit code cell output" has to be off, under Edit > Notebook settings.'
         )
     if run["quick"]:
-        raise BookError(f"{ran.source} ran at the quick size. Unset STEPWATCH_QUICK. {AGAIN}")
-    expected = _quoted_in(ran) & {claim.id for claim in chapter.claims}
+        raise BookError(f"{ran.source} ran at the quick size. Unset STEPWATCH_QUICK. {RERUN}")
+    expected = _quoted_names(ran) & {claim.id for claim in chapter.claims}
     absent = sorted(expected - {claim.id for claim in ran.claims})
     # Once every claim is there, an error further down is in the reader's own work.
     for cell in ran.code_cells if absent else _experiments(ran):
         if errors := [each for each in cell.outputs if each.output_type == "error"]:
             raise BookError(
                 f"{ran.source} stopped at an error ({errors[0].ename}: {errors[0].evalue[:200]}). "
-                f"{AGAIN} If it comes back, please report it."
+                f"{RERUN} If it comes back, please report it."
             )
     # The earliest outputs do not name their run, so only the recorder's stamp can vouch for them.
-    if not run.get("run") and not ran.is_current:
-        raise BookError(f"{ran.source} holds the book's own outputs, from an old release. {AGAIN}")
-    if ran.runs_of_claims - {run.get("run")}:
+    if not run.get("run") and not ran.matches_stamp:
+        raise BookError(f"{ran.source} holds the book's own outputs, from an old release. {RERUN}")
+    if ran.run_ids_of_claims - {run.get("run")}:
         raise BookError(
-            f"{ran.source} mixes outputs from several runs, perhaps on other hardware. {AGAIN}"
+            f"{ran.source} mixes outputs from several runs, perhaps on other hardware. {RERUN}"
         )
     if absent:
-        raise BookError(f"{ran.source} has no result for {', '.join(absent[:3])}. {AGAIN}")
+        raise BookError(f"{ran.source} has no result for {', '.join(absent[:3])}. {RERUN}")
 
 
 def _check_it_is_new(ran: Notebook, others: Sequence[Notebook]) -> None:
     for other in others:
         # A chapter that was run and saved in place no longer matches its stamp.
-        is_the_books = (other.origin or {}).get("by") != "reader" and other.is_current
+        is_the_books = (other.origin or {}).get("by") != "reader" and other.matches_stamp
         if is_the_books and other.run == ran.run:
-            raise BookError(f"{ran.source} holds the book's own outputs. {AGAIN}")
+            raise BookError(f"{ran.source} holds the book's own outputs. {RERUN}")
 
 
-def _code(ran: Notebook, chapter: Notebook) -> str:
+def _original_hash(ran: Notebook, chapter: Notebook) -> str:
     """The hash that the chapter had when the reader's copy was made."""
     known = [origin_of(chapter)]
-    if origin := ran.node.metadata.get(ORIGIN):
-        check_format(origin.get("format"), ORIGIN_FORMAT, ran.source)
+    if origin := ran.node.metadata.get(DOWNLOAD_ORIGIN):
+        check_format(origin.get("format"), DOWNLOAD_FORMAT, ran.source)
         known.append(origin)
     for each in known:
         if each.get("experiments") == _hash_of(_experiments(ran)):
@@ -150,11 +154,11 @@ def _code(ran: Notebook, chapter: Notebook) -> str:
         if ran.node.metadata.get(STAMP, {}).get("code") == ran.code_hash:
             return ran.code_hash
     own = [_hash_of([cell]) for cell in _experiments(chapter)]
-    strange = (cell.source for cell in _experiments(ran) if _hash_of([cell]) not in [*own, NOTHING])
-    start = next(strange, "").strip()[:120]
-    where = (
-        f"This cell is new or changed:\n{start}" if start else "A cell is missing, or has moved."
-    )
+    where = "A cell is missing, or has moved."
+    for cell in _experiments(ran):
+        if _hash_of([cell]) not in [*own, NO_CODE]:
+            where = f"This cell is new or changed:\n{cell.source.strip()[:120]}"
+            break
     raise BookError(
         f"The experiments in {ran.source} differ from those of {chapter.name}, so their results "
         "are not the book's claims. Run a fresh copy, and change nothing above its exercises. "
@@ -172,15 +176,16 @@ def _experiments(notebook: Notebook) -> list[Any]:
 
 def _hash_of(cells: Sequence[Any]) -> str | None:
     try:
-        return code_hash(cell.source for cell in cells if not _only_looks(cell.source))
+        return code_hash(cell.source for cell in cells if not _is_harmless(cell.source))
     except SyntaxError:
         return None
 
 
-def _only_looks(source: str) -> bool:
-    """A cell such as `!nvidia-smi` changes no experiment."""
+def _is_harmless(source: str) -> bool:
+    """Whether a cell is one such as `!nvidia-smi`, which changes no experiment."""
     return all(re.match(r"\s*(!|#|%pip (list|show)|$)", line) for line in source.splitlines())
 
 
-def _quoted_in(notebook: Notebook) -> set[str]:
+def _quoted_names(notebook: Notebook) -> set[str]:
+    """The strings in a notebook's code that could be the ids of claims."""
     return {id for cell in notebook.code_cells for id in re.findall(r'"([\w.-]+)"', cell.source)}

@@ -18,6 +18,7 @@ Record = dict[str, Any]
 
 
 def _object(**properties: Any) -> dict[str, Any]:
+    """The JSON schema of an object that must have all these properties."""
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 

@@ -4,34 +4,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from book._tools.checkout import BookError
+from book._tools.checkout import RUN_PAGES, BookError
+from book._tools.evidence.matching import Run, count_tested, without_claims
 from book._tools.evidence.notebook import PAGE, Notebook
-from book._tools.evidence.runs import Run, count_tested
-from stepwatch.teaching.claims import Claim
 
 
 @dataclass(frozen=True)
-class Shown:
-    """One cell's outputs. They are `borrowed` if the chosen machine has none of its own.
-
-    A machine that left only its verdicts borrows the rest of the cell, which stands `above` them.
-    """
+class CellView:
+    """The outputs that are shown under one cell, and the run that made them."""
 
     run: Run
     outputs: list[Any]
-    earlier_code: str | None
-    borrowed: bool
-    above: "Shown | None" = None
+    earlier_code: str | None  # the cell's code in that run, if it differs from today's
+    borrowed: bool  # True if the chosen machine has no output here, so this is another's
+    # A machine that left only its verdicts borrows the rest of the cell, which stands above them.
+    above: "CellView | None" = None
 
     @property
-    def source(self) -> str:
-        """Which machine and which code made them."""
-        earlier = "" if self.earlier_code is None else ", with an earlier version of the chapter"
-        return name_of(self.run) + earlier
+    def caption(self) -> str:
+        """The machine that made the outputs, and whether their cell has changed since."""
+        if self.earlier_code is None:
+            return name_of(self.run)
+        return f"{name_of(self.run)}, † with an earlier version of this cell"
 
 
 def opening_run(chapter: Notebook, runs: Sequence[Run]) -> Run:
-    """The run that the chapter names. If it names none, it is the book's own best."""
+    """The run that a chapter's page opens on: the one that it names, or the book's own best."""
     if chapter.opens_on is None:
         return max(runs, key=lambda run: (run.origin.get("by") == "recorder", run.gpu, run.rank))
     for run in runs:
@@ -43,29 +41,49 @@ def opening_run(chapter: Notebook, runs: Sequence[Run]) -> Run:
     )
 
 
-def view_of(chapter: Notebook, runs: Sequence[Run], chosen: Run) -> dict[str, Shown]:
-    """By cell id, for every cell that has an output on any machine."""
-    opening, view = opening_run(chapter, runs), {}
-    for id in chapter.code:
-        if not (shown := _best_first(id, runs, chosen, opening)):
+def view_of(chapter: Notebook, runs: Sequence[Run], chosen: Run) -> dict[str, CellView]:
+    """What to show, by cell id, for every cell that has an output on any machine."""
+    opening = opening_run(chapter, runs)
+    view = {}
+    for cell_id in chapter.code:
+        candidates = _candidates(cell_id, runs, chosen, opening)
+        if not candidates:
             continue
-        view[id] = shown[0]
-        if not shown[0].run.origin and shown[1:]:
-            rest = [it for it in shown[1].outputs if not isinstance(it, Claim)]
-            view[id] = replace(shown[0], above=replace(shown[1], outputs=rest) if rest else None)
+        best, *others = candidates
+        if best.run.executed is None and others and (rest := without_claims(others[0].outputs)):
+            best = replace(best, above=replace(others[0], outputs=rest))
+        view[cell_id] = best
     return view
 
 
-def _best_first(id: str, runs: Sequence[Run], chosen: Run, opening: Run) -> list[Shown]:
-    def preference(run: Run) -> tuple[object, ...]:
-        is_whole, is_current, is_ours = bool(run.origin), id not in run.earlier, not run.by_reader
-        merit = run.gpu, count_tested(run.outputs[id]), run.date
-        return run is chosen, is_whole, is_current, is_ours, run is opening, merit
-
-    ranked = sorted((run for run in runs if id in run.outputs), key=preference, reverse=True)
-    return [Shown(run, run.outputs[id], run.earlier.get(id), run is not chosen) for run in ranked]
-
-
 def name_of(run: Run) -> str:
-    """A CPU's name says that it is one, so that its numbers never pass for a GPU's."""
-    return "CPU: " * (not run.gpu) + run.hardware + " (a reader's run)" * run.by_reader
+    """The name of a run's machine. A CPU's says so, lest its numbers pass for a GPU's."""
+    name = run.hardware if run.gpu else f"CPU: {run.hardware}"
+    return f"{name} (a reader's run)" if run.by_reader else name
+
+
+def run_page_name(executed: Notebook) -> str:
+    """The site's page, without its suffix, that shows a notebook of book/runs as it ran."""
+    return f"{RUN_PAGES}/{executed.name}-{executed.source.parent.name}"
+
+
+def _candidates(cell_id: str, runs: Sequence[Run], chosen: Run, opening: Run) -> list[CellView]:
+    """Every machine's outputs for one cell, the best to show first."""
+
+    def preference(run: Run) -> tuple[object, ...]:
+        return (
+            run is chosen,
+            run.executed is not None,
+            cell_id not in run.earlier_code,
+            not run.by_reader,
+            run is opening,
+            run.gpu,
+            count_tested(run.outputs[cell_id]),
+            run.date,
+        )
+
+    ranked = sorted((run for run in runs if cell_id in run.outputs), key=preference, reverse=True)
+    return [
+        CellView(run, run.outputs[cell_id], run.earlier_code.get(cell_id), run is not chosen)
+        for run in ranked
+    ]

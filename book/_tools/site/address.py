@@ -19,10 +19,10 @@ LOCAL = re.compile(r"""file:///[^\s"'#\\]+""")
 
 @dataclass(frozen=True)
 class Address:
-    """`source` is for pip. `files` is OWNER/REPO/blob/BRANCH, and only GitHub has it."""
+    """Where the project is published. Both fields are None until it is."""
 
-    source: str | None = None
-    files: str | None = None
+    source: str | None = None  # what pip installs
+    files: str | None = None  # OWNER/REPO/blob/BRANCH, if it is on GitHub
 
     @classmethod
     def parse(cls, text: str) -> "Address":
@@ -58,6 +58,7 @@ def check_first_cells(root: Path) -> None:
 
 
 def outdated_chapters(root: Path, address: Address) -> list[Notebook]:
+    """The chapters whose first cell was written for another address."""
     return [
         notebook
         for notebook in map(Notebook.read, find_chapters(root))

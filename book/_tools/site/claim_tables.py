@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from book._tools.evidence.matching import Run
 from book._tools.evidence.notebook import Notebook, is_contradicted
-from book._tools.evidence.runs import Run
+from book._tools.evidence.runs import gpus_first
 from book._tools.evidence.views import name_of
 from stepwatch._core.display import badge, html_table
 from stepwatch.teaching.claims import FAILS, HOLDS, INCONCLUSIVE, NEEDS, TONES, Claim
 
+# Each chapter, with the run that is in each machine's record.
 Book = Sequence[tuple[Notebook, Sequence[Run]]]
 
 TALLIED = {HOLDS: "held", INCONCLUSIVE: "inconclusive", FAILS: "did not hold"}
@@ -20,7 +22,7 @@ TALLIED = {HOLDS: "held", INCONCLUSIVE: "inconclusive", FAILS: "did not hold"}
 class Result(NamedTuple):
     run: Run
     claim: Claim
-    is_earlier: bool
+    cell_has_changed: bool
 
 
 # Each claim that a chapter makes today, with what each machine found of it.
@@ -28,18 +30,21 @@ Results = list[tuple[Claim, list[Result]]]
 
 
 def summary(book: Book) -> str:
+    """A table that counts each chapter's claims and their verdicts."""
     rows = [["Chapter", "Claims", "Results on GPUs", "Results on CPUs", "Unmeasured"]]
     for chapter, _ in book:
-        found = _results_of(chapter, book)
-        every = [result for _, each in found for result in each]
-        tallies = (_tally([it for it in every if it.run.gpu == gpu]) for gpu in (True, False))
-        unmeasured = sum(all(it.claim.verdict == NEEDS for it in each) for _, each in found)
+        claims = _results_of(chapter, book)
+        results = [result for _, found in claims for result in found]
+        on_gpus = _tally([result for result in results if result.run.gpu])
+        on_cpus = _tally([result for result in results if not result.run.gpu])
+        unmeasured = sum(_is_unmeasured(found) for _, found in claims)
         title = f"{_number_of(chapter)}. {_text(chapter.title)}"
-        rows.append([title, str(len(found)), *tallies, str(unmeasured)])
+        rows.append([title, str(len(claims)), on_gpus, on_cpus, str(unmeasured)])
     return f'<div class="sw-evidence sw-summary">{html_table(rows)}</div>'
 
 
 def evidence_page(book: Book) -> str:
+    """Every claim with each machine's verdict, those that did not hold first."""
     results = [(chapter, _results_of(chapter, book)) for chapter, _ in book]
     parts = ["## Claims that did not hold", _disagreements(results)]
     for chapter, found in results:
@@ -52,43 +57,51 @@ def coverage(book: Book) -> str:
     """A table of the hardware that has run each chapter."""
     rows = [["Hardware", "Chapters run as they stand", "Run with earlier code"]]
     for machine in _machines(book).values():
-        numbers: dict[bool, list[int]] = {True: [], False: []}
-        for chapter, run in _runs_on(machine.hardware, book):
-            numbers[run.is_current].append(_number_of(chapter))
-        rows.append([_text(name_of(machine)), *map(_ranges, numbers.values())])
-    gpus = [(each, [run for run in runs if run.gpu]) for each, runs in book]
+        ran = _runs_on(machine.hardware, book)
+        current = _ranges(chapter for chapter, run in ran if run.is_current)
+        earlier = _ranges(chapter for chapter, run in ran if not run.is_current)
+        rows.append([_text(name_of(machine)), current, earlier])
+    never_run, only_earlier = [], []
+    for chapter, runs in book:
+        if not any(run.gpu for run in runs):
+            never_run.append(chapter)
+        elif not any(run.gpu and run.is_current for run in runs):
+            only_earlier.append(chapter)
     remarks = []
-    if unrun := [_number_of(each) for each, runs in gpus if not runs]:
-        remarks.append(f"**No GPU has run** these chapters: {_ranges(unrun)}.")
-    if old := [each for each, runs in gpus if runs and not any(run.is_current for run in runs)]:
-        numbers_of_old = _ranges(map(_number_of, old))
-        remarks.append(f"A GPU has run **only earlier code** of these: {numbers_of_old}.")
+    if never_run:
+        remarks.append(f"**No GPU has run** these chapters: {_ranges(never_run)}.")
+    if only_earlier:
+        remarks.append(f"A GPU has run **only earlier code** of these: {_ranges(only_earlier)}.")
     return f'<div class="sw-evidence">{html_table(rows)}</div>\n\n{" ".join(remarks)}'
 
 
 def _results_of(chapter: Notebook, book: Book) -> Results:
-    """A machine that lacked the hardware for a claim, and had no stand-in for it, is left out."""
+    """Each of a chapter's claims, with the result of each machine that could test it."""
     # A machine may have checked a claim while it stood in another chapter.
     homes = [chapter.name, *chapter.moved_cells]
     runs = [run for home in homes for each, runs in book if each.name == home for run in runs]
     results = []
     for asked in chapter.claims:
         found: dict[str, Result] = {}
-        for run in sorted(runs, key=lambda run: (not run.gpu, run.slug)):
-            claim, is_earlier = run.verdict_on(asked.id)
+        for run in gpus_first(runs):
+            claim, cell_has_changed = run.verdict_on(asked.id)
             if claim and (claim.verdict != NEEDS or claim.stand_in):
-                found.setdefault(run.hardware, Result(run, claim, is_earlier))
+                found.setdefault(run.hardware, Result(run, claim, cell_has_changed))
         results.append((asked, [*found.values()]))
     return results
 
 
+def _is_unmeasured(results: list[Result]) -> bool:
+    return all(result.claim.verdict == NEEDS for result in results)
+
+
 def _tally(results: list[Result]) -> str:
-    counts = Counter(it.claim.verdict for it in results)
-    said = [f"{counts[verdict]} {word}" for verdict, word in TALLIED.items() if counts[verdict]]
-    earlier = sum(it.is_earlier for it in results if it.claim.verdict in TALLIED)
-    return (", ".join(said) or "none") + f' <span class="sw-muted">({earlier} †)</span>' * bool(
-        earlier
-    )
+    """Such as "3 held, 1 inconclusive (2 †)"."""
+    counts = Counter(result.claim.verdict for result in results)
+    words = [f"{counts[verdict]} {word}" for verdict, word in TALLIED.items() if counts[verdict]]
+    text = ", ".join(words) or "none"
+    changed = sum(result.cell_has_changed for result in results if result.claim.verdict in TALLIED)
+    return f'{text} <span class="sw-muted">({changed} †)</span>' if changed else text
 
 
 def _disagreements(results: list[tuple[Notebook, Results]]) -> str:
@@ -104,14 +117,16 @@ def _disagreements(results: list[tuple[Notebook, Results]]) -> str:
 def _listed(chapter: Notebook, asked: Claim, found: list[Result]) -> str:
     link = f'<a href="../notebooks/{chapter.name}.html#{asked.id}">{_text(asked.text)}</a>'
     lines = [_line(result) for result in found]
-    if all(result.claim.verdict == NEEDS for result in found):
+    if _is_unmeasured(found):
         lines.insert(0, f"Not yet measured. It needs {_text(asked.hardware)}.")
     items = "".join(f"<li>{line}</li>" for line in lines)
     return f'<div class="sw-results">{link}<ul>{items}</ul></div>'
 
 
 def _line(result: Result) -> str:
-    claim, machine = result.claim, _text(name_of(result.run)) + " †" * result.is_earlier
+    claim, machine = result.claim, _text(name_of(result.run))
+    if result.cell_has_changed:
+        machine += " †"
     label = "" if claim.stand_in else badge(" ".join(claim.label.split()), TONES[claim.verdict])
     return f'{machine} {label} <span class="sw-muted">{_text(claim.findings)}</span>'
 
@@ -119,7 +134,7 @@ def _line(result: Result) -> str:
 def _machines(book: Book) -> dict[str, Run]:
     """One run of each machine, those of GPUs first."""
     runs = (run for _, runs in book for run in runs)
-    return {run.hardware: run for run in sorted(runs, key=lambda run: (not run.gpu, run.slug))}
+    return {run.hardware: run for run in gpus_first(runs)}
 
 
 def _runs_on(hardware: str, book: Book) -> list[tuple[Notebook, Run]]:
@@ -144,9 +159,11 @@ def _number_of(chapter: Notebook) -> int:
     return int(chapter.name[:2])
 
 
-def _ranges(numbers: Iterable[int]) -> str:
-    """Such as "1 to 4, 7, 8"."""
+def _ranges(chapters: Iterable[Notebook]) -> str:
+    """The chapters' numbers, such as "1 to 4, 7, 8"."""
+    numbers = map(_number_of, chapters)
     said = []
+    # Consecutive numbers are all the same distance from their places in the list.
     for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         run = [str(number) for _, number in pairs]
         said += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
@@ -158,5 +175,5 @@ def _folded(label: str, content: str) -> str:
 
 
 def _text(text: str) -> str:
-    """On one line, since after a blank one Markdown would stop treating the page as HTML."""
+    """Escape text and put it on one line, since a blank line would end the HTML in Markdown."""
     return html.escape(" ".join(text.split()))

@@ -12,8 +12,8 @@ from hatchling.builders.wheel import WheelBuilder
 
 from book._tools.checkout import commit_of, write_atomically
 from book._tools.evidence import first_cell
-from book._tools.evidence.notebook import PAGE, STAMP, Notebook
-from book._tools.evidence.reader_run import ORIGIN, origin_of
+from book._tools.evidence.notebook import PAGE, STAMP, Notebook, tags_of
+from book._tools.evidence.reader_run import DOWNLOAD_ORIGIN, origin_of
 from book._tools.links import Linker, relinked
 
 CHECK = "00_check.ipynb"
@@ -48,7 +48,7 @@ def offer(notebook: Notebook, path: Path) -> None:
 
 
 def stand_alone(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
-    """With no outputs, so that all that a reader sees in it is their own."""
+    """The chapter with no outputs, so that all that a reader sees in it is their own."""
     notebook = _packed(chapter, wheel, link)
     for cell in notebook.code_cells:
         _clear(cell)
@@ -56,7 +56,7 @@ def stand_alone(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
 
 
 def for_learners(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
-    """With the hints, and no solutions."""
+    """The stand-alone chapter with its hints, and no solutions."""
     notebook = stand_alone(chapter, wheel, link)
     for _, help in notebook.exercises:
         help.source = SOLUTION.sub("", help.source)
@@ -64,7 +64,7 @@ def for_learners(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
 
 
 def solved(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
-    """With the stored outputs, and each solution in its exercise's cell, ready to run."""
+    """The chapter with its stored outputs, and each solution in its exercise's cell."""
     notebook = _packed(chapter, wheel, link)
     for cell, help in notebook.exercises:
         cell.source = f"{solution_in(help.source)}\n\n{cell.source.splitlines()[-1]}"
@@ -73,6 +73,7 @@ def solved(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
 
 
 def check_notebook(wheel: bytes) -> Notebook:
+    """A notebook that runs `stepwatch check`."""
     cells = [nbformat.v4.new_markdown_cell(CHECK_TEXT, id="about")]
     cells += [nbformat.v4.new_code_cell(CHECK_CODE, id="check")]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
@@ -88,15 +89,16 @@ def solution_in(help: str) -> str:
 
 
 def _packed(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
+    """A copy of the chapter that carries the package, and has links and folds that work alone."""
     notebook = copy.deepcopy(chapter)
     for key in (STAMP, PAGE):
         notebook.node.metadata.pop(key, None)
     commit = commit_of(chapter.source.parent.parent)["commit"]
-    notebook.node.metadata[ORIGIN] = origin_of(chapter) | {"commit": commit}
+    notebook.node.metadata[DOWNLOAD_ORIGIN] = origin_of(chapter) | {"commit": commit}
     for cell in notebook.node.cells:
         if cell.cell_type == "markdown":
             cell.source = relinked(cell.source, link)
-        elif "hide-input" in cell.metadata.get("tags", []):
+        elif "hide-input" in tags_of(cell):
             title = cell.metadata.mystnb.code_prompt_show.removeprefix("Show ")
             cell.source = f"# @title {title.capitalize()}\n{cell.source}"
             first_cell.fold(cell)
@@ -105,7 +107,7 @@ def _packed(chapter: Notebook, wheel: bytes, link: Linker) -> Notebook:
 
 
 def _add_opening(notebook: Notebook, cell: Any) -> None:
-    notebook.open_with(cell)
+    notebook.set_first_cell(cell)
     notebook.node.cells.insert(1, nbformat.v4.new_markdown_cell(HOW_TO_RUN, id="how-to-run"))
     notebook.node.metadata["accelerator"] = "GPU"  # Colab then asks for one when it connects.
 

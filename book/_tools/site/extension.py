@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import nbformat
 from sphinx.application import Sphinx
 from sphinx.errors import ConfigError
 
@@ -20,9 +19,12 @@ from book._tools.checkout import (
 from book._tools.evidence.notebook import Notebook
 from book._tools.evidence.records import read_records
 from book._tools.evidence.runs import runs_of
-from book._tools.site import downloads, search, switch
+from book._tools.evidence.views import run_page_name
+from book._tools.site import downloads, search
 from book._tools.site.address import check_first_cells, read_address
-from book._tools.site.parts import Parts
+from book._tools.site.chapter_page import page_cells
+from book._tools.site.placeholders import Placeholders
+from book._tools.site.run_page import run_page
 from book._tools.slides.deck import write_decks
 
 
@@ -36,25 +38,42 @@ def _stopping_the_build() -> Iterator[None]:
 
 @_stopping_the_build()
 def begin(app: Sphinx) -> None:
+    """Check the checkout, write the decks, and arrange for the pages to be filled in."""
     root, site = Path(app.srcdir), Path(app.outdir)
     check_first_cells(root)  # Otherwise a Colab button would open a broken chapter.
     read_records(root / RECORDS)
     if app.builder.format == "html":  # First, so that a slide that is broken fails at once.
         chapters = map(Notebook.read, find_chapters(root))
         write_decks(root, [(each, runs_of(root, each)) for each in chapters], site / SLIDES)
-    parts = Parts(root, site)
-    app.connect("source-read", lambda app, name, source: fill_in(parts, name, source))
+    placeholders = Placeholders(root, site)
+    app.connect("source-read", lambda app, name, source: fill_in(placeholders, name, source))
+    app.connect("html-collect-pages", lambda app: earlier_runs(placeholders))
 
 
 @_stopping_the_build()
-def fill_in(parts: Parts, name: str, source: list[str]) -> None:
-    if Path(name).parent == NOTEBOOKS:
-        source[0] = _chapter_page(Notebook(source[0].encode(), Path(f"{name}.ipynb")), parts)
-    else:
-        source[0] = parts.fill_in(source[0])
+def fill_in(placeholders: Placeholders, name: str, source: list[str]) -> None:
+    """Complete a page's source, which Sphinx passes in a list of one, before it is parsed."""
+    if Path(name).parent != NOTEBOOKS:
+        source[0] = placeholders.fill_in(source[0])
+        return
+    chapter = Notebook(source[0].encode(), Path(f"{name}.ipynb"))
+    runs = runs_of(placeholders.root, chapter)
+    buttons = placeholders.buttons(chapter)
+    chapter.node.cells = page_cells(chapter, runs, buttons, placeholders.save_image)
+    source[0] = chapter.content.decode()
+
+
+def earlier_runs(placeholders: Placeholders) -> Iterator[tuple[str, dict[str, str], str]]:
+    """The name, content and template of a page for each run that is of an earlier version."""
+    for path in find_chapters(placeholders.root):
+        for run in runs_of(placeholders.root, Notebook.read(path)):
+            if run.executed and not run.is_current:
+                page = run_page(run, run.executed, placeholders.save_image)
+                yield run_page_name(run.executed), page, "page.html"
 
 
 def write_extras(app: Sphinx, failure: Exception | None) -> None:
+    """Write the downloads and the search's index beside the finished pages."""
     if failure or app.builder.format != "html":
         return
     root, site = Path(app.srcdir), Path(app.outdir)
@@ -66,16 +85,6 @@ def write_extras(app: Sphinx, failure: Exception | None) -> None:
         downloads.offer(downloads.stand_alone(chapter, wheel, link), site / DOWNLOADS / path.name)
         downloads.offer(downloads.for_learners(chapter, wheel, link), site / LEARNER / path.name)
     search.write_entries(site, app.env.found_docs)
-
-
-def _chapter_page(notebook: Notebook, parts: Parts) -> str:
-    runs = runs_of(parts.root, notebook)
-    first, *cells = switch.cells_with_outputs(notebook, runs, parts.url_of)
-    title, _, first.source = first.source.partition("\n")
-    top = nbformat.v4.new_markdown_cell(f"{title}\n\n{parts.actions(notebook)}")
-    control = [switch.html_cell(switch.switch(notebook, runs))] if runs else []
-    notebook.node.cells = [top, *control, first, *cells]
-    return notebook.content.decode()
 
 
 def setup(app: Sphinx) -> dict[str, bool]:

@@ -21,7 +21,7 @@ NOT_TEXT = ".headerlink, .section-number, .sw-actions, .sw-outputs, .sw-switch, 
 
 
 def write_entries(site: Path, pages: set[str]) -> None:
-    """As a script, since a page that was opened from disk cannot fetch a file."""
+    """Write the search's index as a script, since a page opened from disk cannot fetch a file."""
     entries = [
         entry for page in sorted(pages - LEFT_OUT_PAGES) for entry in _entries_of(site, page)
     ]
@@ -45,7 +45,7 @@ def _entries_of(site: Path, page: str) -> Iterator[Entry]:
     chapter = _text(article.select("h1")[0])
 
     def entry(anchor: object, title: Tag, body: Tag) -> Entry:
-        blocks = [it for it in body.select("p, tr") if not it.find_parent("tr")]
+        blocks = [block for block in body.select("p, tr") if not block.find_parent("tr")]
         return {
             "url": f"{page}.html#{anchor}",
             "chapter": chapter,

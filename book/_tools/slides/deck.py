@@ -8,9 +8,11 @@ from pathlib import Path
 from pygments.formatters import HtmlFormatter
 
 from book._tools.checkout import ROOT, BookError, write_atomically
+from book._tools.evidence.matching import Run
 from book._tools.evidence.notebook import Notebook
-from book._tools.evidence.runs import Run
-from book._tools.slides.exhibits import Exhibit, Exhibits
+from book._tools.evidence.outputs import earlier_version_html
+from book._tools.evidence.views import name_of, opening_run
+from book._tools.slides.directives import Directives, SlidePart
 from book._tools.slides.markup import MARKDOWN
 from book._tools.slides.source import Slide, read_deck
 
@@ -41,7 +43,7 @@ KEYS = "→ next &emsp; S speaker's notes &emsp; F full screen &emsp; O overview
 
 
 def write_decks(root: Path, chapters: list[tuple[Notebook, list[Run]]], folder: Path) -> None:
-    """The folder is complete in itself."""
+    """Write each chapter's deck into `folder`, with all the scripts and styles that it needs."""
     shutil.copytree(ASSETS, folder / "assets", dirs_exist_ok=True)
     shutil.copytree(ROOT / "book/_static/mathjax", folder / "assets/mathjax", dirs_exist_ok=True)
     for chapter, runs in chapters:
@@ -50,27 +52,35 @@ def write_decks(root: Path, chapters: list[tuple[Notebook, list[Run]]], folder: 
 
 
 def page_of(deck: list[Slide], chapter: Notebook, runs: list[Run]) -> str:
-    exhibits = Exhibits(chapter, runs)
-    sections = [_section(slide, exhibits, is_title=slide is deck[0]) for slide in deck]
+    directives = Directives(chapter, runs)
+    title_footer = KEYS
+    opening = opening_run(chapter, runs) if runs else None
+    if opening and not opening.is_current:
+        line = f"Outputs from {escape(name_of(opening))}. {earlier_version_html(opening)}"
+        title_footer = f"<p>{line}</p>{KEYS}"
+    sections = [_section(deck[0], directives, title_footer)]
+    sections += [_section(slide, directives) for slide in deck[1:]]
     colours = HtmlFormatter(style="a11y-light", nobackground=True).get_style_defs(".code")
     return PAGE.format(title=escape(chapter.title), colours=colours, slides="\n".join(sections))
 
 
-def _section(slide: Slide, exhibits: Exhibits, is_title: bool) -> str:
+def _section(slide: Slide, directives: Directives, title_footer: str = "") -> str:
+    """One slide as HTML. Only the title slide is given a footer: the others name their machines."""
     parts = []
     for piece in re.split(r"^(@.*)", slide.body, flags=re.M):
         if not piece.startswith("@"):
-            parts.append(Exhibit(MARKDOWN.render(piece)))
+            parts.append(SlidePart(MARKDOWN.render(piece)))
             continue
         try:
-            parts.append(exhibits.for_line(piece))
+            parts.append(directives.render(piece))
         except (BookError, ValueError) as error:
             raise BookError(f"{slide.place}, at `{piece}`: {error}") from None
-    sources = "; ".join(dict.fromkeys(part.source for part in parts if part.source))
-    footer = KEYS if is_title else escape(sources and f"From {sources}")
+    captions = "; ".join(dict.fromkeys(part.caption for part in parts if part.caption))
+    footer = escape(f"From {captions}") if captions else title_footer
+    attributes = " class=title" if title_footer else ""
     notes = MARKDOWN.render(slide.notes) + "".join(part.notes for part in parts)
     return (
-        f'<section{" class=title" * is_title}><div class="frame">'
+        f'<section{attributes}><div class="frame">'
         f"<h2>{MARKDOWN.renderInline(slide.title)}</h2>"
         f"<main>{''.join(part.html for part in parts)}</main><footer>{footer}</footer></div>"
         f'<aside class="notes">{notes}</aside></section>'

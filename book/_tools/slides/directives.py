@@ -14,36 +14,35 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 from book._tools.checkout import BookError
-from book._tools.evidence.notebook import Notebook
-from book._tools.evidence.outputs import html_of
-from book._tools.evidence.runs import Run
+from book._tools.evidence.matching import Run, claims_in
+from book._tools.evidence.notebook import Notebook, tags_of
+from book._tools.evidence.outputs import ImageUrl, html_of
 from book._tools.evidence.views import opening_run, view_of
 from book._tools.links import relinked
 from book._tools.slides.markup import MARKDOWN, highlighted
-from stepwatch.teaching.claims import Claim
 
-MOST_LINES = 12
+MAX_LINES = 12
 
 
 @dataclass(frozen=True)
-class Exhibit:
-    """`source` says which machine and which code made it, and `notes` are for the speaker."""
+class SlidePart:
+    """What one `@` line, or the Markdown between two, adds to a slide."""
 
     html: str
-    source: str = ""
-    notes: str = ""
+    caption: str = ""  # for the footer: the machine that made it
+    notes: str = ""  # for the speaker
 
 
-class Exhibits:
-    """With the outputs that the chapter's page opens on."""
+class Directives:
+    """Carries out a deck's `@` lines, with the outputs that the chapter's page opens on."""
 
     def __init__(self, chapter: Notebook, runs: Sequence[Run]) -> None:
         self._chapter = chapter
         self._view = view_of(chapter, runs, opening_run(chapter, runs)) if runs else {}
 
-    def for_line(self, line: str) -> Exhibit:
-        """For example `@code honest-timer "def " return`, or `@figure figure-drift --top=50`."""
-        kinds: dict[str, Callable[..., Exhibit]] = {
+    def render(self, line: str) -> SlidePart:
+        """Render a line such as `@code honest-timer "def " return`, or `@figure drift --top=50`."""
+        kinds: dict[str, Callable[..., SlidePart]] = {
             "@code": self._code,
             "@figure": self._figure,
             "@drawing": self._drawing,
@@ -57,25 +56,27 @@ class Exhibits:
             raise BookError(f"there is no {kind}. Choose from {', '.join(kinds)}.")
         settings = [word for word in words if word.startswith("--")]
         arguments = [word for word in words if word not in settings]
-        options = {name[2:]: int(value) for name, _, value in (s.partition("=") for s in settings)}
+        pairs = (setting.removeprefix("--").partition("=") for setting in settings)
+        options = {name: int(value) for name, _, value in pairs}
         try:
             inspect.signature(kinds[kind]).bind(*arguments, **options)
         except TypeError as error:
             raise BookError(f"{error}. See 'A deck' in book/contributing.md.") from None
         return kinds[kind](*arguments, **options)
 
-    def _code(self, id: str, first: str = "", last: str = "") -> Exhibit:
+    def _code(self, id: str, first: str = "", last: str = "") -> SlidePart:
         cell = self._cell(id)
         code, language = cell.source, "python"
         if cell.cell_type == "markdown":
-            fences = [it for it in MARKDOWN.parse(code) if it.type == "fence"]
-            if not (fence := next((it for it in fences if first in it.content), None)):
+            fences = (token for token in MARKDOWN.parse(code) if token.type == "fence")
+            fence = next((fence for fence in fences if first in fence.content), None)
+            if fence is None:
                 raise BookError(f"the cell {id} has no block of code with {first!r} in it.")
             code, language = fence.content, fence.info
-        return Exhibit(highlighted(_excerpt(code, first, last), language))
+        return SlidePart(highlighted(_excerpt(code, first, last), language))
 
-    def _figure(self, id: str, *, top: int = 0, bottom: int = 100) -> Exhibit:
-        """`top` and `bottom` cut one panel out, in per cent of the figure's height."""
+    def _figure(self, id: str, *, top: int = 0, bottom: int = 100) -> SlidePart:
+        """A cell's figure, cropped to between `top` and `bottom` per cent of its height."""
 
         def url_of(png: bytes) -> str:
             image, cropped = Image.open(io.BytesIO(png)), io.BytesIO()
@@ -83,11 +84,11 @@ class Exhibits:
             image.crop((0, upper, image.width, lower)).save(cropped, "png")
             return f"data:image/png;base64,{base64.b64encode(cropped.getvalue()).decode()}"
 
-        return Exhibit(*self._pick(id, ["figure"], 1, url_of))
+        return SlidePart(*self._pick(id, ["figure"], 1, url_of))
 
-    def _drawing(self, id: str, *, top: int = 0, bottom: int = 100) -> Exhibit:
+    def _drawing(self, id: str, *, top: int = 0, bottom: int = 100) -> SlidePart:
         """A figure that measures nothing on the machine that drew it, and so does not name it."""
-        return Exhibit(self._figure(id, top=top, bottom=bottom).html)
+        return SlidePart(self._figure(id, top=top, bottom=bottom).html)
 
     def _output(
         self,
@@ -98,39 +99,40 @@ class Exhibits:
         number: int = 1,
         rows: int | None = None,
         width: int | None = None,
-    ) -> Exhibit:
+    ) -> SlidePart:
         """A table without its notices, or a part of a text, cut to `rows` and `width`."""
-        html, source = self._pick(id, ["html", "text"], number, lambda png: "")
+        html, caption = self._pick(id, ["html", "text"], number, lambda png: "")
         soup = BeautifulSoup(html, "html.parser")
         if soup.table:
-            return Exhibit(str(soup.table), source)
+            return SlidePart(str(soup.table), caption)
         lines = _excerpt(soup.get_text(), first, last, rows).splitlines()
         text = "\n".join(line[:width].rstrip() for line in lines)
-        return Exhibit(f'<pre class="printed">{escape(text)}</pre>', source)
+        return SlidePart(f'<pre class="printed">{escape(text)}</pre>', caption)
 
-    def _claim(self, id: str) -> Exhibit:
-        for shown in self._view.values():
-            for claim in shown.outputs:
-                if isinstance(claim, Claim) and claim.id == id:
+    def _claim(self, id: str) -> SlidePart:
+        for view in self._view.values():
+            for claim in claims_in(view.outputs):
+                if claim.id == id:
                     findings = claim.findings.partition("; claimed")[0]
                     html = f"<p>{escape(claim.text)}</p><p>{claim.badge()} {escape(findings)}</p>"
-                    return Exhibit(f'<div class="claim">{html}</div>', shown.source)
+                    return SlidePart(f'<div class="claim">{html}</div>', view.caption)
         raise BookError(f"the chapter makes no claim {id}. Name one that it does.")
 
-    def _predict(self) -> Exhibit:
-        return Exhibit(f'<div class="predict">{_rendered(self._chapter.prediction)}</div>')
+    def _predict(self) -> SlidePart:
+        return SlidePart(f'<div class="predict">{_rendered(self._chapter.prediction)}</div>')
 
-    def _exercise(self, id: str) -> Exhibit:
+    def _exercise(self, id: str) -> SlidePart:
         """The task and its signature. The hint and the solution go to the notes."""
         cells = self._chapter.body
-        place = cells.index(stub := self._cell(id))
-        if "exercise" not in stub.metadata.get("tags", []):
+        stub = self._cell(id)
+        place = cells.index(stub)
+        if "exercise" not in tags_of(stub):
             raise BookError(f"the cell {id} is not tagged as an exercise. Name one that is.")
-        before = next(it for it in reversed(cells[:place]) if it.cell_type == "markdown")
+        before = next(cell for cell in reversed(cells[:place]) if cell.cell_type == "markdown")
         task = before.source.rpartition("### ")[2].partition("\n")[2]
         help = cells[place + 1].source.partition("\n#")[0].replace("<details>", "<details open>")
         signature = highlighted(stub.source.partition("\n    raise")[0])
-        return Exhibit(
+        return SlidePart(
             f'<div class="task">{_rendered(task)}{signature}</div>', notes=_rendered(help)
         )
 
@@ -140,29 +142,27 @@ class Exhibits:
                 return cell
         raise BookError(f"the chapter has no cell {id}. Name the cell that took its place.")
 
-    def _pick(
-        self, id: str, kinds: list[str], number: int, url_of: Callable[[bytes], str]
-    ) -> tuple[str, str]:
-        cell, shown = self._cell(id), self._view.get(id)
-        found = [
-            (html, each.source)
-            for each in ([shown.above or shown] if shown else [])
-            for kind, html in html_of(each, cell, url_of)
-            if kind in kinds
-        ]
+    def _pick(self, id: str, kinds: list[str], number: int, url_of: ImageUrl) -> tuple[str, str]:
+        """The HTML and the caption of a cell's output, by its number among those of `kinds`."""
+        cell, view = self._cell(id), self._view.get(id)
+        found = []
+        if view:
+            view = view.above or view
+            outputs = html_of(view.outputs, view.run, cell, url_of)
+            found = [(html, view.caption) for kind, html in outputs if kind in kinds]
         if not 1 <= number <= len(found):
             raise BookError(f"the cell {id} has {len(found)} such outputs. Name another cell.")
         return found[number - 1]
 
 
 def _excerpt(text: str, first: str, last: str, rows: int | None = None) -> str:
-    """From the first line that has `first` in it, to the next that has `last`, or to the end."""
+    """The lines from the first that contains `first` to the next that contains `last`, if any."""
     lines = text.strip("\n").splitlines()
     lines = lines[_place_of(first, lines) :][:rows]
     lines = lines[: _place_of(last, lines) + 1] if last else lines
-    if len(lines) > MOST_LINES:
+    if len(lines) > MAX_LINES:
         raise BookError(
-            f"that is {len(lines)} lines, and a slide takes {MOST_LINES}. "
+            f"that is {len(lines)} lines, and a slide takes {MAX_LINES}. "
             "Quote the first and the last line of a shorter part."
         )
     return textwrap.dedent("\n".join(lines))

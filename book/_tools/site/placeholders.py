@@ -1,4 +1,4 @@
-"""The parts of pages that are made from the chapters, each in place of an HTML comment."""
+"""Filling in a Markdown page's placeholders, which are HTML comments, from the chapters."""
 
 import hashlib
 import re
@@ -29,14 +29,14 @@ from book._tools.slides.source import read_deck
 
 
 @dataclass(frozen=True)
-class Parts:
-    """For one build, from the checkout at `root` into the folder `site`."""
+class Placeholders:
+    """Makes the generated parts of one build, from the checkout `root` into the folder `site`."""
 
     root: Path
     site: Path
 
     def fill_in(self, page: str) -> str:
-        """A comment is a part's name and its arguments, as in `<!-- lesson 03 1-8 -->`."""
+        """Replace each placeholder, which is a name and arguments: `<!-- lesson 03 1-8 -->`."""
         kinds: dict[str, Callable[..., str]] = {
             "chapters": self._chapters,
             "coverage": lambda: claim_tables.coverage(self._book),
@@ -55,16 +55,18 @@ class Parts:
 
         return re.sub(r"<!-- (\w[\w -]*) -->", part, page)
 
-    def actions(self, chapter: Notebook, folder: str = DOWNLOADS) -> str:
+    def buttons(self, chapter: Notebook, folder: str = DOWNLOADS) -> str:
         """The row of buttons under a chapter's title."""
-        file, what = chapter.source.name, "learner's copy" if folder == LEARNER else "notebook"
+        file = chapter.source.name
+        what = "learner's copy" if folder == LEARNER else "notebook"
         links = [f'<a href="../{folder}/{file}" download>Download the {what}</a>']
         if folder != LEARNER and (colab := read_address(self.root).url_of(f"{NOTEBOOKS}/{file}")):
             links.append(f'<a href="{escape(colab)}">Open in Colab</a>')
         links.append(f'<a href="../{SLIDES}/{chapter.name}.html">Slides</a>')
         return f'<p class="sw-actions">{" ".join(links)}</p>'
 
-    def url_of(self, png: bytes) -> str:
+    def save_image(self, png: bytes) -> str:
+        """Write an image into the site, and return its URL from any page."""
         name = f"{FIGURES}/{hashlib.sha256(png).hexdigest()[:20]}.png"
         (self.site / FIGURES).mkdir(parents=True, exist_ok=True)
         (self.site / name).write_bytes(png)
@@ -94,16 +96,17 @@ class Parts:
 
     def _figure(self, number: str, id: str) -> str:
         """A cell's figure from the run that its page opens on, with that machine's name."""
-        runs = runs_of(self.root, chapter := self._chapter(number))
-        shown = view_of(chapter, runs, opening_run(chapter, runs)).get(id)
+        chapter = self._chapter(number)
+        runs = runs_of(self.root, chapter)
+        view = view_of(chapter, runs, opening_run(chapter, runs)).get(id)
         cell = next((cell for cell in chapter.code_cells if cell.id == id), None)
-        images = dict(html_of(shown, cell, self.url_of)) if shown else {}
-        if not shown or "figure" not in images:
+        images = dict(html_of(view.outputs, view.run, cell, self.save_image)) if view else {}
+        if not view or "figure" not in images:
             raise BookError(f"A page asks for the figure {id}, and {chapter.source} has none.")
         link = f"../{NOTEBOOKS}/{chapter.name}.html"
         return (
             f'<figure class="sw-figure">{images["figure"]}<figcaption>From '
-            f'<a href="{link}">chapter {int(number)}</a>, on {escape(shown.source)}'
+            f'<a href="{link}">chapter {int(number)}</a>, on {escape(view.caption)}'
             "</figcaption></figure>"
         )
 
@@ -137,7 +140,7 @@ class Parts:
         ]
         return "\n\n".join(
             [
-                self.actions(chapter, LEARNER),
+                self.buttons(chapter, LEARNER),
                 f"**Objectives.** Afterwards, they can:\n\n{objectives}",
                 f"> **Predict.** {chapter.prediction}",
                 answer,

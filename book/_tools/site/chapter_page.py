@@ -1,0 +1,137 @@
+"""A chapter's page: the switch between machines, and every machine's outputs under each cell."""
+
+from collections import Counter
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import nbformat
+
+from book._tools.evidence.matching import Run, claims_in
+from book._tools.evidence.notebook import Notebook, tags_of
+from book._tools.evidence.outputs import ImageUrl, earlier_version_html
+from book._tools.evidence.views import CellView, name_of, opening_run, view_of
+from book._tools.site.code_diff import diff_html
+from book._tools.site.run_page import describe, themed_outputs
+
+# The tag of a cell whose claims stand in a fold.
+FOLDED = "fold-claims"
+
+
+def page_cells(chapter: Notebook, runs: Sequence[Run], buttons: str, url_of: ImageUrl) -> list[Any]:
+    """The cells for Sphinx to render. Each code cell's outputs follow it, in a cell of HTML."""
+    introduction, *body = chapter.body
+    title, _, text = introduction.source.partition("\n")
+    cells = [nbformat.v4.new_markdown_cell(f"{title}\n\n{buttons}")]
+    if runs:
+        cells.append(_html_cell(_switch(chapter, runs)))
+    cells.append(nbformat.from_dict({**introduction, "source": text}))
+    views = [(run, view_of(chapter, runs, run)) for run in runs]
+    for cell in body:
+        if cell.cell_type != "code":
+            cells.append(cell)
+            continue
+        cells.append(nbformat.from_dict({**cell, "outputs": []}))
+        if _has_no_result(cell):
+            continue
+        # Machines often show the same thing, which the page then holds once.
+        runs_by_html: dict[str, list[Run]] = {}
+        for run, view in views:
+            if cell.id in view:
+                runs_by_html.setdefault(_outputs(view[cell.id], cell, url_of), []).append(run)
+        if runs_by_html:
+            opening = opening_run(chapter, runs)
+            claims = filter(None, map(chapter.claim_in, cell.outputs))
+            anchors = "".join(f'<span id="{escape(claim.id)}"></span>' for claim in claims)
+            outputs = "".join(_only_for(each, opening, html) for html, each in runs_by_html.items())
+            block = (
+                f'<div class="sw-outputs" data-cell="{escape(cell.id)}">{anchors}{outputs}</div>'
+            )
+            cells.append(_html_cell(block))
+    return cells
+
+
+def _switch(chapter: Notebook, runs: Sequence[Run]) -> str:
+    """The control that chooses a machine, and the lines under it that describe the chosen run."""
+    opening = opening_run(chapter, runs)
+    options = "".join(_option(run, is_selected=run is opening) for run in runs)
+    about = "".join(_only_for([run], opening, _about(run)) for run in runs)
+    return (
+        '<div class="sw-switch"><label for="sw-machine">Outputs from</label>'
+        f'<select id="sw-machine" autocomplete="off">{options}</select></div>'
+        f'<div class="sw-source" aria-live="polite">{about}</div>'
+    )
+
+
+def _option(run: Run, is_selected: bool) -> str:
+    label = name_of(run)
+    if run.executed is None:
+        label += " (verdicts only)"
+    if run.from_chapter:
+        label += " (in part)"
+    selected = " selected" if is_selected else ""
+    return f'<option value="{escape(run.slug)}"{selected}>{escape(label)}</option>'
+
+
+def _about(run: Run) -> str:
+    text = describe(run)
+    if run.executed is None:
+        text += " Only its verdicts were kept, so the other outputs are another machine's."
+    if run.from_chapter:
+        text += f" It ran only the cells that were then in chapter {run.from_chapter}."
+    if run.is_current:
+        return escape(text)
+    legend = " A † marks an output whose own cell has changed." if run.earlier_code else ""
+    return f'{escape(text)}<p class="sw-version">{earlier_version_html(run)}{legend}</p>'
+
+
+def _outputs(view: CellView, cell: Any, url_of: ImageUrl) -> str:
+    """One machine's outputs for a cell, with a mark if the cell has changed."""
+    html = themed_outputs(view.outputs, view.run, cell, url_of)
+    if view.earlier_code is not None:
+        html = _mark(view.earlier_code, cell.source) + html
+    if FOLDED in tags_of(cell):
+        html = f'<details class="sw-more"><summary>{_fold_label(view)}</summary>{html}</details>'
+    above = _outputs(view.above, cell, url_of) if view.above else ""
+    if not view.borrowed:
+        return f'{above}<div class="cell_output">{html}</div>'
+    label = f"From another machine, <b>{escape(name_of(view.run))}</b>, "
+    label += "since the chosen one has no output here."
+    if not view.run.is_current:
+        label += f" {earlier_version_html(view.run)}"
+    return (
+        f'{above}<div class="cell_output sw-framed"><p class="sw-borrowed">{label}</p>{html}</div>'
+    )
+
+
+def _mark(earlier_code: str, present_code: str) -> str:
+    if not earlier_code:
+        return '<p class="sw-earlier">† This cell may have changed. The run kept no code.</p>'
+    return (
+        '<details class="sw-earlier"><summary>† This cell has changed since the run</summary>'
+        "<p>Lines with a minus were in the run, and lines with a plus are in the cell now.</p>"
+        f"{diff_html(earlier_code, present_code)}</details>"
+    )
+
+
+def _fold_label(view: CellView) -> str:
+    labels = Counter(claim.label for claim in claims_in(view.outputs))
+    counts = ", ".join(f"{label}: {count}" for label, count in labels.most_common())
+    mark = "" if view.earlier_code is None else " †"
+    return escape(f"Show the verdicts ({counts}){mark}")
+
+
+def _has_no_result(cell: Any) -> bool:
+    """Whether the cell's output, "Writing train.py" or "your turn", is only for whoever runs it."""
+    return cell.source.startswith("%%writefile") or "exercise" in tags_of(cell)
+
+
+def _only_for(runs: Sequence[Run], opening: Run, html: str) -> str:
+    """Wrap `html` so that switch.js shows it only while one of these runs is chosen."""
+    hidden = "" if any(run is opening for run in runs) else " hidden"
+    return f'<div data-machines="{escape(" ".join(run.slug for run in runs))}"{hidden}>{html}</div>'
+
+
+def _html_cell(html: str) -> Any:
+    # On one line, since after a blank one Markdown would stop treating it as HTML.
+    return nbformat.v4.new_markdown_cell(html.replace("\r", "").replace("\n", "&#10;"))
