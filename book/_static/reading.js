@@ -44,7 +44,7 @@ addEventListener("DOMContentLoaded", () => {
     const edge = document.querySelector(".bd-article")?.getBoundingClientRect().right;
     tables.forEach((table) => table.classList.remove("sw-stacked"));
     const isWide = (table) => table.getBoundingClientRect().left + table.scrollWidth > edge;
-    tables.filter((it) => phone.matches && isWide(it)).forEach((it) => it.classList.add("sw-stacked"));
+    if (phone.matches) tables.filter(isWide).forEach((table) => table.classList.add("sw-stacked"));
   }
   tables.forEach(label);
   stack();

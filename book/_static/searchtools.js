@@ -4,12 +4,12 @@
   if (window.Search) return; // The search page loads this file twice.
   window.Search = { setIndex() {} }; // Every page also loads Sphinx's own index, which calls this.
 
-  const MOST_RESULTS = 10;
+  const MAX_RESULTS = 10;
   const SNIPPET_LENGTH = 220;
   const BOOST = { symptom: 5, title: 2, chapter: 1, code: 0.5 };
   const FILLERS = "can do does how i my so too very what when why you your".split(" ");
   // What people type, and what the book calls it.
-  const SAME = {
+  const SYNONYMS = {
     faster: "fast", speedup: "fast", slower: "slow", slowdown: "slow", utilization: "utilisation",
     fp16: "float16", bf16: "bfloat16", fp32: "float32", sync: "synchronize", increasing: "grows",
   };
@@ -32,7 +32,7 @@
   function processTerm(word) {
     const lower = word.toLowerCase();
     if (!lower || stopwords.includes(lower) || FILLERS.includes(lower)) return null;
-    return new Stemmer().stemWord(Object.hasOwn(SAME, lower) ? SAME[lower] : lower);
+    return new Stemmer().stemWord(Object.hasOwn(SYNONYMS, lower) ? SYNONYMS[lower] : lower);
   }
 
   function element(tag, ...children) {
@@ -44,11 +44,12 @@
   // The sentence or the table's row that has the most of the words, with those marked.
   function snippet(entry, terms) {
     const count = (text) => new Set(tokenize(text).map(processTerm).filter((t) => terms.includes(t))).size;
-    const blocks = entry.symptom ? [entry.symptom] : entry.blocks.flatMap((it) => it.split(/(?<=[.?]) (?=[A-Z])/));
+    const blocks = entry.symptom ? [entry.symptom] : entry.blocks.flatMap((block) => block.split(/(?<=[.?]) (?=[A-Z])/));
     const best = blocks.reduce((a, b) => (count(b) > count(a) ? b : a), blocks[0] ?? "");
     const short = best.length > SNIPPET_LENGTH ? best.slice(0, SNIPPET_LENGTH).replace(/\s\S*$/, " …") : best;
     const pieces = short.split(/([\p{L}\p{N}]+)/u);
-    return element("p", ...pieces.map((it) => (terms.includes(processTerm(it)) ? element("b", it) : it)));
+    const marked = (piece) => (terms.includes(processTerm(piece)) ? element("b", piece) : piece);
+    return element("p", ...pieces.map(marked));
   }
 
   function show(index, query, place) {
@@ -57,14 +58,15 @@
       const entry = searchEntries[hit.id];
       if (!found.has(entry.url)) found.set(entry.url, { entry, terms: hit.terms });
     }
-    const items = [...found.values()].slice(0, MOST_RESULTS).map(({ entry, terms }) => {
+    const items = [...found.values()].slice(0, MAX_RESULTS).map(({ entry, terms }) => {
       const link = Object.assign(element("a", entry.title), { href: entry.url });
       const where = entry.chapter === entry.title ? "" : element("small", ` in ${entry.chapter}`);
       return element("li", link, where, snippet(entry, terms));
     });
     const symptoms = Object.assign(element("a", "start from your symptom"), { href: "book/symptoms.html" });
     const nothing = element("p", "No section has those words. Try others, or ", symptoms, ".");
-    place.replaceChildren(items.length ? element("ol", ...items) : query.trim() ? nothing : "");
+    if (items.length) place.replaceChildren(element("ol", ...items));
+    else place.replaceChildren(query.trim() ? nothing : "");
   }
 
   addEventListener("DOMContentLoaded", async () => {

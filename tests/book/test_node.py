@@ -242,7 +242,7 @@ def test_chapters_that_lack_a_gpu_run_of_their_present_code_go_first(tmp_path):
         made_up_run(claim_output(), code=code, **gpu).write(tmp_path / f"out/slot-02/{name}.ipynb")
 
     def order(size, forced):
-        return [int(it[:2]) for it in neediest_first(tmp_path, tmp_path / "out", size, forced)]
+        return [int(name[:2]) for name in neediest_first(tmp_path, tmp_path / "out", size, forced)]
 
     assert order("large-gpu", False) == [3, 2, 5, 1]
     assert order("small-gpu", True) == [1, 2, 3, 4, 5]

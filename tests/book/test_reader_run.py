@@ -167,8 +167,10 @@ def test_every_claim_of_the_book_is_guarded_and_no_exercise_is(path):
         return origin_of(notebook)["experiments"] != origin_of(Notebook.read(path))["experiments"]
 
     last = f'"{Notebook.read(path).claims[-1].id}"'
-    assert changed(lambda it: next(cell for cell in it.code_cells if last in cell.source))
-    assert not changed(lambda it: it.exercises[0][0])
+    assert changed(
+        lambda notebook: next(cell for cell in notebook.code_cells if last in cell.source)
+    )
+    assert not changed(lambda notebook: notebook.exercises[0][0])
 
 
 def test_a_later_run_is_kept(ran, root, capsys):

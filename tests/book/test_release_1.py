@@ -46,7 +46,9 @@ def recorded():
 
 def images(notebook):
     outputs = (output for cell in notebook.code_cells for output in cell.outputs)
-    return [it.data["image/png"].strip() for it in outputs if "image/png" in it.get("data", {})]
+    return [
+        each.data["image/png"].strip() for each in outputs if "image/png" in each.get("data", {})
+    ]
 
 
 def check_it_is_whole(root, original):

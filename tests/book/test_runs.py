@@ -132,12 +132,12 @@ def test_a_readers_run_and_the_books_own_on_one_machine_both_stay(tmp_path, orde
     for each in [run(**GPU), theirs][::order]:
         assert kept(tmp_path, run(), each)
     runs = runs_of(tmp_path, run())
-    assert [(it.slug, it.by_reader) for it in runs] == [
+    assert [(each.slug, each.by_reader) for each in runs] == [
         ("test-gpu", False),
         ("test-gpu-reader", True),
     ]
     assert opening_run(run(), runs) is runs[0]
-    assert [it.slug for it in verdicts_of(tmp_path, run())] == ["test-gpu-reader"]
+    assert [each.slug for each in verdicts_of(tmp_path, run())] == ["test-gpu-reader"]
     assert not kept(tmp_path, run(), theirs)
 
 
@@ -186,7 +186,10 @@ def test_verdicts_alone_borrow_the_rest_of_their_cell(tmp_path):
     runs = runs_of(tmp_path, chapter)
     shown = view_of(chapter, runs, runs[0])["table"]
     assert [claim.verdict for claim in shown.outputs] == ["inconclusive"]
-    assert ([it.text for it in shown.above.outputs], shown.above.borrowed) == (["on the CPU"], True)
+    assert ([output.text for output in shown.above.outputs], shown.above.borrowed) == (
+        ["on the CPU"],
+        True,
+    )
 
 
 def test_a_cell_that_moves_to_another_chapter_keeps_its_gpu_output_and_verdict(tmp_path):

@@ -31,12 +31,14 @@ def test_a_chapter_has_a_whole_deck(path):
     assert prediction.notes.split("\n\n")[1].startswith("**Answer.** ")
     asked = [slide.notes.partition("**Ask:**")[2] for slide in deck if "**Ask:**" in slide.notes]
     assert len(asked) >= 3
-    assert [it for it in asked if not it.endswith("*") or "\n\n" in it] == []
+    assert [
+        question for question in asked if not question.endswith("*") or "\n\n" in question
+    ] == []
     assert not any("```" in slide.body for slide in deck), "Take code from the chapter by @code."
 
     page = BeautifulSoup(page_of(deck, chapter, runs_of(ROOT, chapter)), "html.parser")
     for main in page.select("main"):
-        assert sum(len(it.get_text().splitlines()) for it in main.select("pre.code")) <= 12
+        assert sum(len(block.get_text().splitlines()) for block in main.select("pre.code")) <= 12
     if number := re.search(r"@exercise (\S+)", deck[-1].body):
         place = [cell.id for cell, _ in chapter.exercises].index(number[1]) + 1
         assert deck[-1].title.endswith(f"(exercise {place})")

@@ -80,7 +80,10 @@ def visit(browser, served):
         page.on("pageerror", lambda error: faults.append(str(error)))
         page.on("requestfailed", lambda request: faults.append(f"failed: {request.url}"))
         page.on("download", lambda download: saved.append(f"failed: {download.url}"))
-        page.on("response", lambda it: it.status >= 400 and faults.append(f"missing: {it.url}"))
+        page.on(
+            "response",
+            lambda response: response.status >= 400 and faults.append(f"missing: {response.url}"),
+        )
         page.goto(address if address.startswith("file:") else served + address)
         return page
 

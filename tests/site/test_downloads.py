@@ -99,10 +99,12 @@ def test_a_readers_run_joins_the_book_with_one_command(site, tmp_path):
     done = run_tool("take_in", root, downloaded)
     assert done.returncode == 0, done.stderr
     [record] = [
-        it for it in read_records(root / RECORDS) if it["hardware"] == notebook.run["hardware"]
+        record
+        for record in read_records(root / RECORDS)
+        if record["hardware"] == notebook.run["hardware"]
     ]
     entry = record["chapters"][name]
     assert (entry["date"], entry["code"]) == (notebook.run["date"], notebook.code_hash)
     [chapter] = map(Notebook.read, find_chapters(root, [name]))
-    [run] = [it for it in runs_of(root, chapter) if it.date == entry["date"]]
+    [run] = [run for run in runs_of(root, chapter) if run.date == entry["date"]]
     assert (run.origin["by"], run.is_current, run.earlier_code) == ("reader", True, {})

@@ -110,7 +110,7 @@ def test_every_slide_can_be_read_from_the_back_of_the_room(visit, unpacked, path
     })"""
     assert min(page.locator("main img").evaluate_all(scales)) >= 0.98
     footers = page.locator("section:has(.claim, .printed, table[class]) footer")
-    assert [it for it in footers.all_text_contents() if not it.startswith("From ")] == []
+    assert [text for text in footers.all_text_contents() if not text.startswith("From ")] == []
 
 
 def test_a_deck_of_an_earlier_run_links_to_that_run_from_both_its_places(unpacked):

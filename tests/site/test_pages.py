@@ -113,9 +113,11 @@ def test_a_chapter_shows_its_verdicts_figures_and_solutions(visit, path):
     page.locator(".sw-more").evaluate_all("all => all.forEach((it) => it.open = true)")
     for run in runs:
         page.select_option("#sw-machine", run.slug)
-        outputs = [it for shown in view_of(notebook, runs, run).values() for it in shown.outputs]
+        outputs = [
+            output for shown in view_of(notebook, runs, run).values() for output in shown.outputs
+        ]
         verdicts = page.locator(".sw-claim .sw-badge:visible").all_inner_texts()
-        assert verdicts == [it.label for it in outputs if isinstance(it, Claim)]
+        assert verdicts == [output.label for output in outputs if isinstance(output, Claim)]
         assert figures.count() >= path.read_text().count('"image/png"')
         assert page.locator(".cell_output").evaluate_all(CUT_OFF) == [], run.slug
         assert page.locator("table.dataframe:visible").evaluate_all(OUT_OF_LINE) == []

@@ -49,7 +49,9 @@ def test_a_figure_opens_at_twice_the_size_by_tap_or_by_key(tap_into):
 def test_a_comparison_shows_its_result_first(tap_into):
     page = tap_into("notebooks/02_fair_comparisons")
     row = page.locator("[data-cell=compare-helper] tr:visible", has_text="40% more work")
-    boxes = {it.get_attribute("data-label"): it.bounding_box() for it in row.locator("td").all()}
+    boxes = {
+        cell.get_attribute("data-label"): cell.bounding_box() for cell in row.locator("td").all()
+    }
     order = sorted(boxes, key=lambda label: (round(boxes[label]["y"]), boxes[label]["x"]))
     assert order == ["variant", "speed-up", "verdict", "per call", "95% interval"]
 

@@ -176,7 +176,10 @@ def test_edits_and_a_cpus_recording_keep_every_gpu_output_and_mark_the_right_one
     ran, chapter = Notebook.read(ROOT / run), Notebook.read(edited / NOTEBOOKS / run.name)
     present = set(chapter.code) - {cell.id for cell, _ in chapter.exercises}
     outputs = [
-        (it.id, each) for it in ran.code_cells[1:] if it.id in present for each in it.outputs
+        (cell.id, each)
+        for cell in ran.code_cells[1:]
+        if cell.id in present
+        for each in cell.outputs
     ]
     assert len(outputs) > 10
     for id, output in outputs:

@@ -48,7 +48,7 @@ def evidence_page(book: Book) -> str:
     results = [(chapter, _results_of(chapter, book)) for chapter, _ in book]
     parts = ["## Claims that did not hold", _disagreements(results)]
     for chapter, found in results:
-        listed = "".join(_listed(chapter, *each) for each in found)
+        listed = "".join(_claim_block(chapter, *each) for each in found)
         parts += [f"## {chapter.title}", _folded(f"Its {len(found)} claims", listed)]
     return "\n\n".join([*parts, "## The runs", _folded("Dates and versions", _runs_table(book))])
 
@@ -106,7 +106,7 @@ def _tally(results: list[Result]) -> str:
 
 def _disagreements(results: list[tuple[Notebook, Results]]) -> str:
     listed = [
-        _listed(chapter, asked, found)
+        _claim_block(chapter, asked, found)
         for chapter, each in results
         for asked, found in each
         if any(is_contradicted(result.claim) for result in found)
@@ -114,16 +114,16 @@ def _disagreements(results: list[tuple[Notebook, Results]]) -> str:
     return "".join(listed) or "No recorded machine contradicts a claim that the book makes today."
 
 
-def _listed(chapter: Notebook, asked: Claim, found: list[Result]) -> str:
+def _claim_block(chapter: Notebook, asked: Claim, found: list[Result]) -> str:
     link = f'<a href="../notebooks/{chapter.name}.html#{asked.id}">{_text(asked.text)}</a>'
-    lines = [_line(result) for result in found]
+    lines = [_result_line(result) for result in found]
     if _is_unmeasured(found):
         lines.insert(0, f"Not yet measured. It needs {_text(asked.hardware)}.")
     items = "".join(f"<li>{line}</li>" for line in lines)
     return f'<div class="sw-results">{link}<ul>{items}</ul></div>'
 
 
-def _line(result: Result) -> str:
+def _result_line(result: Result) -> str:
     claim, machine = result.claim, _text(name_of(result.run))
     if result.cell_has_changed:
         machine += " †"
