@@ -15,7 +15,7 @@ import torch
 
 from stepwatch._core.arguments import check_count
 from stepwatch._core.packages import require
-from stepwatch.inspecting.batches import counter_of_nested
+from stepwatch.inspecting.batches import SizeOf, checked_size, counter_of_nested
 from stepwatch.inspecting.monitor import ResourceMonitor, cores_of, mean_of, peak_of
 from stepwatch.inspecting.throughput import FORMAT, ThroughputMeter, Window
 
@@ -81,30 +81,19 @@ class ThroughputLogger(Callback):
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self.history = []
         self._overall_samples = self._overall_seconds = 0.0  # of all windows, with their pauses
-        self._count_batches_of(trainer.train_dataloader)
-        self._fit = _Fit(trainer, self._window, self._warmup)
+        self._fit = _Fit(trainer, self._window, self._warmup, self._samples)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
-        # Counted now, since the step may take the batch apart.
-        if (count := self._size_of(batch)) is None:
-            raise TypeError(
-                f"This batch, a {type(batch).__name__}, holds no tensor to take its size from. "
-                "Say how to count it: ThroughputLogger(samples=len)."
-            )
-        self._batch_samples = count
         if self._fit:
-            self._fit.got_batch()
+            self._fit.begin_batch(batch)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if fit := self._fit:
-            fit.count(self._batch_samples)
-            self._report(trainer, fit)
-
-    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
         if self._fit:
-            if trainer.train_dataloader is not self._fit.loaders:  # Reloaded, maybe in other sizes.
-                self._fit.loaders = trainer.train_dataloader
-                self._count_batches_of(trainer.train_dataloader)
+            self._fit.end_batch()
+            self._report(trainer, self._fit)
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        if self._fit:
             self._fit.begin_epoch()
 
     def on_train_epoch_end(self, *_: Any) -> None:
@@ -123,11 +112,6 @@ class ThroughputLogger(Callback):
             # The device may be what failed, and the first error is the one to show.
             with contextlib.suppress(RuntimeError):
                 fit.close()
-
-    def _count_batches_of(self, loaders: Any) -> None:
-        # Lightning decides which lists and dicts hold loaders, and which are loaders themselves.
-        each = CombinedLoader(loaders).flattened
-        self._size_of = self._samples or counter_of_nested(loaders, each)
 
     def _report(self, trainer: Trainer, fit: "_Fit") -> None:
         """Log the window that has just finished, if one has."""
@@ -163,13 +147,12 @@ class ThroughputLogger(Callback):
 class _Fit:
     """One rank's instruments, for the length of one fit."""
 
-    def __init__(self, trainer: Any, window: int, warmup: int) -> None:
+    def __init__(self, trainer: Any, window: int, warmup: int, samples: SizeOf | None) -> None:
         device, self.ranks = trainer.strategy.root_device, trainer.world_size
+        self._trainer, self._samples, self._warmup_left = trainer, samples, warmup
+        self._loaders: Any = None
         self._waited = self._paused_seconds = self._fetch_began = 0.0
         self.reported_samples = 0
-        self._first_reading = 0  # the monitor's first in the present window
-        self._warmup_left = warmup
-        self.loaders = trainer.train_dataloader
         self._epoch_began: float | None = None  # until its first batch has come
         self._pause: contextlib.ExitStack | None = None
         self._monitor = ResourceMonitor(interval=MONITOR_SECONDS, device=device)
@@ -188,16 +171,23 @@ class _Fit:
         self.resume()
         self._epoch_began = time.perf_counter()
 
-    def got_batch(self) -> None:
+    def begin_batch(self, batch: Any) -> None:
+        if self._trainer.train_dataloader is not self._loaders:  # Reloaded, maybe in other sizes.
+            self._loaders = self._trainer.train_dataloader
+            # Lightning decides which lists and dicts hold loaders, and which are loaders.
+            flattened = CombinedLoader(self._loaders).flattened
+            self._size_of = self._samples or counter_of_nested(self._loaders, flattened)
+        # Counted now, since the step may take the batch apart.
+        self._batch_size = checked_size(batch, self._size_of, "ThroughputLogger(samples=len)")
         if self._epoch_began is not None:  # Starting the loader is a wait for data too.
             self._waited, self._epoch_began = time.perf_counter() - self._epoch_began, None
 
-    def count(self, samples: int) -> None:
-        self.meter.update(samples, self._waited)
+    def end_batch(self) -> None:
+        self.meter.update(self._batch_size, self._waited)
         self._waited = 0.0
         self._warmup_left -= 1
         if self._warmup_left == 0:
-            self._first_reading = self._monitor._take_reading()
+            del self._monitor.readings[: self._monitor._take_reading()]
 
     def pause(self) -> None:
         if self._pause is None:
@@ -221,8 +211,8 @@ class _Fit:
 
     def figures_of(self, window: Window) -> dict[str, float]:
         """This rank's figures for a window. One with no reading is NaN, to keep its place."""
-        readings = self._monitor.readings[self._first_reading :]
-        self._first_reading += len(readings)
+        readings = self._monitor.readings[:]
+        del self._monitor.readings[: len(readings)]  # The monitor's thread may have added one.
         new_samples = self.meter.total_samples - self.reported_samples  # with the warm-up's
         self.reported_samples += new_samples
         paused, self._paused_seconds = self._paused_seconds, 0.0

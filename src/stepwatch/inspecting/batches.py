@@ -39,6 +39,15 @@ def samples_in(batch: Any) -> int | None:
     return len(batch) if is_texts else None
 
 
+def checked_size(batch: Any, size_of: SizeOf, way_out: str) -> int:
+    if (size := size_of(batch)) is None:
+        raise TypeError(
+            f"This batch, a {type(batch).__name__}, holds no tensor to take its size from. "
+            f"Say how to count it: {way_out}."
+        )
+    return size
+
+
 class SampleCounter:
     """Counts the samples in the batches of a loader, a `CombinedLoader` or a `zip` of loaders.
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 from stepwatch._core import display
 from stepwatch._core.arguments import check_count, check_function
 from stepwatch._core.reports import Axes, DataFrame, frame_of
-from stepwatch.inspecting.batches import SampleCounter
+from stepwatch.inspecting.batches import SampleCounter, SizeOf, checked_size
 from stepwatch.measuring.devices import Device, accelerators_in_use, checked_device, wait_for
 
 FORMAT = 1
@@ -128,9 +128,7 @@ class ThroughputMeter:
             loader, partial(self._batches_of, loader, samples or SampleCounter(loader))
         )
 
-    def _batches_of(
-        self, loader: Iterable[Batch], samples: Callable[[Batch], int | None]
-    ) -> Iterator[Batch]:
+    def _batches_of(self, loader: Iterable[Batch], samples: SizeOf) -> Iterator[Batch]:
         if self._loop:  # It ended with `break`, but a progress bar or a variable still holds it.
             self._end_loop(self._loop)
         loop = _Loop()
@@ -141,12 +139,7 @@ class ThroughputMeter:
             loop.requested_at = time.perf_counter()
             for batch in loader:
                 loop.received_at = time.perf_counter()
-                loop.samples = samples(batch)
-                if loop.samples is None:
-                    raise TypeError(
-                        f"This batch, a {type(batch).__name__}, holds no tensor to take its size "
-                        "from. Say how to count it: watch(loader, samples=len)."
-                    )
+                loop.samples = checked_size(batch, samples, "watch(loader, samples=len)")
                 yield batch
                 if not self._warmup_left:
                     self._batch_times.append(time.perf_counter() - loop.received_at)
