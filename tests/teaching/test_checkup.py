@@ -103,7 +103,7 @@ def test_a_driver_that_torch_does_not_use(no_gpu, monkeypatch, capsys, cuda, adv
 
 
 def test_a_missing_extra_costs_one_chapter(no_gpu, monkeypatch, capsys):
-    monkeypatch.setattr(packages, "_is_there", lambda module: module != "hydra")
+    monkeypatch.setattr(packages, "_is_installed", lambda module: module != "hydra")
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
     text = report(capsys)
     assert "Sweeps and clusters not yet its first cell adds hydra-core" in text
@@ -113,7 +113,7 @@ def test_a_missing_extra_costs_one_chapter(no_gpu, monkeypatch, capsys):
 
 def test_a_broken_or_old_extra_is_not_counted_on(no_gpu, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "sklearn", None)
-    monkeypatch.setattr(packages, "_is_there", lambda module: True)
+    monkeypatch.setattr(packages, "_is_installed", lambda module: True)
     monkeypatch.setattr(packages, "version_of", {"lightning": "1.9"}.get)
     text = report(capsys)
     assert "Per-example gradients no needs scikit-learn" in text

@@ -85,7 +85,7 @@ def test_nothing_is_installed_where_nothing_is_missing(added, capsys):
 
 
 def test_only_this_chapters_packages_are_added(added, monkeypatch):
-    monkeypatch.setattr(packages, "_is_there", lambda module: added or module != "lightning")
+    monkeypatch.setattr(packages, "_is_installed", lambda module: added or module != "lightning")
     runtime.prepare("01_async_timing")
     assert added == []
     runtime.prepare("11_sweeps_and_clusters")
@@ -113,7 +113,7 @@ def test_a_chapter_goes_on_without_the_gpus_optional_package(monkeypatch, capsys
 
     monkeypatch.setattr(runtime, "add", fail)
     monkeypatch.setattr(runtime.shutil, "which", lambda name: name)
-    monkeypatch.setattr(packages, "_is_there", lambda module: module != "pynvml")
+    monkeypatch.setattr(packages, "_is_installed", lambda module: module != "pynvml")
     runtime.prepare("10_filling_the_gpu")
     assert "nvidia-ml-py" in capsys.readouterr().out
 
