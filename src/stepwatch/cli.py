@@ -24,8 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status: int = options.run(options)
     except (OSError, ValueError) as error:
-        named = isinstance(error, OSError) and error.filename
-        problem = f"{error.filename}: {error.strerror}. Check the path." if named else error  # type: ignore[union-attr]
+        problem = str(error)
+        if isinstance(error, OSError) and error.filename:
+            problem = f"{error.filename}: {error.strerror}. Check the path."
         print(printable(f"stepwatch: {problem}", keep="\n"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -100,7 +101,8 @@ def _run(options: argparse.Namespace) -> int:
     from stepwatch.trials.trial import protection_for
 
     is_trial = bool(_limits(options))
-    if not (words := options.script[1:] if options.script[:1] == ["--"] else options.script):
+    words = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not words:
         raise ValueError("Name the script to run, as in `stepwatch run train.py --epochs 3`.")
     script, outputs = supervisor.Script(words, options.m), Outputs(options.json, options.html)
     limits = options.steps, options.seconds
@@ -122,8 +124,10 @@ def _report(options: argparse.Namespace) -> int:
     from stepwatch.profiler.outputs import Outputs
     from stepwatch.profiler.result import read_runs
 
-    (outputs := Outputs(options.json, options.html)).check(options.files)
-    outputs.check_against_saved(run := read_runs(options.files))
+    outputs = Outputs(options.json, options.html)
+    outputs.check(options.files)
+    run = read_runs(options.files)
+    outputs.check_against_saved(run)
     print(run)
     for path, save in ((options.json, run.save), (options.html, run.save_html)):
         if path:
@@ -139,12 +143,14 @@ def _compare(options: argparse.Namespace) -> int:
 
     check_margin(options.margin)
     rounds = check_count(options.rounds, "For an interval, --rounds", MIN_SAMPLES)
-    protection = protection_for(True, options.allow_writes)
+    protection = protection_for(is_trial=True, allow_writes=options.allow_writes)
     found = compare_commands(options.commands, _limits(options), protection, rounds, options.margin)
-    return int(bool(found.fault) or (options.fail_if_slower and found.verdict == "slower"))
+    is_too_slow = options.fail_if_slower and found.verdict == "slower"
+    return 1 if found.fault or is_too_slow else 0
 
 
 def _limits(options: argparse.Namespace) -> list[str]:
+    """Check --steps or --seconds, and return it as words of a command line."""
     if options.seconds is not None:
         check_positive(options.seconds, "--seconds")
         return ["--seconds", str(options.seconds)]
@@ -154,7 +160,8 @@ def _limits(options: argparse.Namespace) -> list[str]:
 def _check(options: argparse.Namespace) -> int:
     from stepwatch.teaching.checkup import check_machine
 
-    print(found := check_machine())
+    found = check_machine()
+    print(found)
     return 0 if found.running else 1
 
 
@@ -186,6 +193,5 @@ def _trace(options: argparse.Namespace) -> int:
 
 
 def _holds_other_image(path: Path) -> bool:
-    return (
-        path.is_file() and bool(content := path.read_bytes()) and PLOT_MARK.encode() not in content
-    )
+    content = path.read_bytes() if path.is_file() else b""
+    return bool(content) and PLOT_MARK.encode() not in content

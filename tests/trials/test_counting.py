@@ -4,8 +4,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from stepwatch.trials.commands import Command
+from stepwatch.trials.counting import _padding_in
 from stepwatch.trials.trial import Unprotected
 from tests.commands import TRAIN, make
 
@@ -23,6 +25,14 @@ def test_each_style_of_step():
     assert rank.work[9].tokens == 10
     assert rank.losses[-1] == 7
     assert (rank.idle_optimizers, rank.trained_weights, rank.reached_limit) == (0, 52, False)
+
+
+def test_a_text_that_ends_in_a_double_letter_is_not_padded():
+    ids = torch.arange(12 * 64).view(12, 64)
+    ids[0, -2:] = 7
+    assert _padding_in(ids) == 0
+    ids[:6, -8:] = 7
+    assert _padding_in(ids) == 48
 
 
 @pytest.mark.integration

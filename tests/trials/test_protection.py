@@ -317,7 +317,7 @@ except OSError:
 
 def test_a_file_that_is_too_large_to_copy(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(project_in(tmp_path, "open('best.pt', 'r+').write('new')"))
-    monkeypatch.setattr(changes, "LARGEST_COPY", 0)
+    monkeypatch.setattr(changes, "MAX_COPY_SHARE", 0)
     assert main(TRIAL) == 1
     assert "best.pt for writing, and there is no room for a copy" in capfd.readouterr().err
     assert Path("best.pt").read_text() == "three days"

@@ -6,8 +6,8 @@ import os
 import tempfile
 from pathlib import Path
 
-HUGGING_FACE = ("hub", "datasets", "xet", "modules", "assets")
-VARIABLES = (
+HUGGING_FACE_FOLDERS = ("hub", "datasets", "xet", "modules", "assets")
+CACHE_VARIABLES = (
     "HF_HUB_CACHE",
     "HUGGINGFACE_HUB_CACHE",
     "TRANSFORMERS_CACHE",
@@ -21,9 +21,9 @@ VARIABLES = (
 
 
 def own_caches(start_folder: str) -> list[str]:
-    """The libraries' default folders. All in them is theirs, so they may change as they like."""
+    """The libraries' default caches, which hold nothing else, so a trial may change them freely."""
     home = _cache_home()
-    folders = [f"{home}/huggingface/{name}" for name in HUGGING_FACE]
+    folders = [f"{home}/huggingface/{name}" for name in HUGGING_FACE_FOLDERS]
     folders += [f"{home}/torch/hub", f"{home}/torch/kernels", f"{home}/torch_extensions"]
     folders += ["~/.triton", "~/.nv"]
     with contextlib.suppress(KeyError, OSError):  # The user has no name in this container.
@@ -32,21 +32,20 @@ def own_caches(start_folder: str) -> list[str]:
 
 
 def shared_caches(start_folder: str) -> list[str]:
-    """~/.cache, and the folders that variables name now. They may hold the user's work too."""
-    folders = [_cache_home(), *filter(None, map(os.environ.get, VARIABLES))]
+    """The caches that may hold the user's work too, so a trial may only add files to them."""
+    folders = [_cache_home(), *filter(None, map(os.environ.get, CACHE_VARIABLES))]
     if hugging_face := os.environ.get("HF_HOME"):
-        folders += [f"{hugging_face}/{name}" for name in HUGGING_FACE]
+        folders += [f"{hugging_face}/{name}" for name in HUGGING_FACE_FOLDERS]
     if torch := os.environ.get("TORCH_HOME"):
         folders.append(f"{torch}/hub")
     return _caches_among(folders, start_folder)
 
 
 def _caches_among(folders: list[str], start_folder: str) -> list[str]:
-    """As real paths. One that holds the project, the home or the temporary folder is no cache."""
+    """Resolve the folders, and drop any that contains the project, home or temporary folder."""
     paths = [os.path.realpath(Path(start_folder, os.path.expanduser(each))) for each in folders]
-    work = [
-        Path(it).resolve() for it in (start_folder, os.path.expanduser("~"), tempfile.gettempdir())
-    ]
+    places = start_folder, os.path.expanduser("~"), tempfile.gettempdir()
+    work = [Path(place).resolve() for place in places]
     return [path for path in paths if not any(place.is_relative_to(path) for place in work)]
 
 

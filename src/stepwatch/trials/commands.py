@@ -18,7 +18,8 @@ from stepwatch.profiler.supervisor import Protection
 from stepwatch.trials import training
 from stepwatch.trials.observed import Training
 
-FORM = '"[cd FOLDER &&] [NAME=VALUE] [python] SCRIPT [ARGUMENTS]"'
+USAGE = '"[cd FOLDER &&] [NAME=VALUE] [python] SCRIPT [ARGUMENTS]"'
+# One shell word: quoted or plain pieces, with no pipe, redirection or other operator.
 WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\<>|;&()`])+"""
 COMMAND = re.compile(
     rf"\s*(?P<cd>cd[ \t]+{WORD}\s*&&\s*)?(?P<variables>(?:\w+=(?:{WORD})?[ \t]+)*)"
@@ -26,7 +27,7 @@ COMMAND = re.compile(
     re.DOTALL,
 )
 DESCRIBE = "import json, os, sys; print(json.dumps([os.getcwd(), dict(os.environ), sys.argv[1:]]))"
-SHOWN_ERROR = 3000  # characters
+MAX_ERROR_CHARACTERS = 3000
 
 
 @dataclass(frozen=True)
@@ -35,32 +36,34 @@ class Outcome:
 
     run: Run
     ranks: list[Training]
-    notices: list[str] = field(default_factory=list)  # on its protection
+    notices: list[str] = field(default_factory=list)  # what the protection of files has to say
 
 
 class Command:
+    """A command line as the user typed it, split into a folder, variables, launcher and script."""
+
     def __init__(self, text: str) -> None:
         parts = COMMAND.fullmatch(text)
         outside_single_quotes = re.sub(r"""("(?:\\.|[^"\\])*")|'[^']*'""", r"\1", text)
         if parts is None or re.search(r"(?<!\\)(\$\(|`)", outside_single_quotes):
             raise ValueError(
                 "That is not a command that can be watched: it has a pipe, a redirection, an open "
-                f"quote or a second command. Write {FORM}."
+                f"quote or a second command. Write {USAGE}."
             )
         self.shown = masked_command(text)
         self.folder, self.variables, words = _expanded(parts)
-        start = next((at for at, it in enumerate(words) if it == "-m" or it.endswith(".py")), None)
-        if start is None:
-            raise ValueError(f"{self.shown!r} is not a command that can be watched. Write {FORM}.")
+        starts = [index for index, word in enumerate(words) if word == "-m" or word.endswith(".py")]
+        if not starts:
+            raise ValueError(f"{self.shown!r} is not a command that can be watched. Write {USAGE}.")
         # The launcher is Python or torchrun, with its options.
-        self.launcher, self.script = words[:start] or [sys.executable], words[start:]
+        self.launcher, self.script = words[: starts[0]] or [sys.executable], words[starts[0] :]
         if self.script[:2] == ["-m", "torch.distributed.run"]:
             raise ValueError("Write `torchrun` in place of `python -m torch.distributed.run`.")
 
     def run(self, limit: list[str], protection: Protection, count_work: bool = False) -> Outcome:
-        """Counting the work slows the steps, so such a run is not for timing."""
+        """Run the command once. Counting its work slows its steps, so do not time such a run."""
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as errors:
-            # Protection is our business, so that it covers the launcher and all its ranks.
+            # This process does the protecting, so that it covers the launcher and all its ranks.
             watched = ["-m", "stepwatch", "run", "--no-profile", "--allow-writes", *limit]
             command = [*self.launcher, *watched, "--json", f"{folder}/run.json", *self.script]
             variables = self.variables | training.variables(folder, count_work)
@@ -74,9 +77,9 @@ class Command:
                 raise KeyboardInterrupt
             if status or not (ranks := training.read_all(folder)):
                 errors.seek(0)
-                said = masked_traceback(errors.read().decode(errors="replace"))
+                stderr = masked_traceback(errors.read().decode(errors="replace")).strip()
                 how = f"with status {status}" if status else "without Python's clean-up"
-                raise ValueError(f"{self.shown!r} ended {how}:\n{said.strip()[-SHOWN_ERROR:]}")
+                raise ValueError(f"{self.shown!r} ended {how}:\n{stderr[-MAX_ERROR_CHARACTERS:]}")
             run = read_runs(sorted(Path(folder).glob("run*.json")))
         if GRAPHED in run.notices:
             raise ValueError(
@@ -90,12 +93,13 @@ class Command:
 
 def _expanded(parts: re.Match[str]) -> tuple[str, dict[str, str], list[str]]:
     """The folder, the variables and the words, with ~, $NAME and * as the shell expands them."""
-    if not (shell := shutil.which("bash" if os.name == "posix" else "sh") or shutil.which("sh")):
+    shell = shutil.which("bash" if os.name == "posix" else "sh") or shutil.which("sh")
+    if not shell:
         raise ValueError("Reading a command takes a POSIX shell. On Windows, use Git Bash or WSL.")
     describe = shlex.join([sys.executable, "-I", "-S", "-c", DESCRIBE])
     line = f"{parts['cd'] or ''}{parts['variables']}{describe} {parts['words']}"
     done = subprocess.run([shell, "-c", line], capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise ValueError(f"The command cannot be run: {done.stderr.strip()}. Write {FORM}.")
+        raise ValueError(f"The command cannot be run: {done.stderr.strip()}. Write {USAGE}.")
     folder, variables, words = json.loads(done.stdout.splitlines()[-1])
     return folder, variables, words

@@ -19,8 +19,8 @@ UNCOUNTED = (
 def compare_commands(
     texts: list[str], limit: list[str], protection: Protection, rounds: int, margin: float
 ) -> Judgement:
-    """Prints the table, and returns the judgement on the second."""
-    commands = [*map(Command, texts)]
+    """Run both commands, print a table of them, and return the judgement on B against A."""
+    commands = [Command(text) for text in texts]
     _progress("counting each command's work")
     sides = [
         Side(name, command.run(limit, protection, count_work=True))
@@ -28,8 +28,9 @@ def compare_commands(
     ]
     for number in range(1, rounds + 1):
         _progress(f"round {number} of {rounds}")
-        for at in Random().sample([0, 1], 2):
-            sides[at].timed.append(commands[at].run(limit, protection))
+        # A fresh order each round, so that drift in the machine's speed hits both alike.
+        for index in Random().sample([0, 1], 2):
+            sides[index].timed.append(commands[index].run(limit, protection))
         if evident_fault(*sides):
             break
     found = judge(sides[0], sides[1], margin)
@@ -51,9 +52,7 @@ def _rows(sides: list[Side], found: Judgement) -> list[list[str]]:
     columns = {
         "": [side.name for side in sides],
         "steps": [f"{side.timed[0].run.steps:,}" for side in sides],
-        "start-up": [
-            format_seconds(median(it.run.startup_seconds for it in side.timed)) for side in sides
-        ],
+        "start-up": [format_seconds(median(side.startup_times)) for side in sides],
         "per step": [format_seconds(median(side.step_times)) for side in sides],
     }
     if found.sizes and found.sizes.unit != "steps":
@@ -64,32 +63,32 @@ def _rows(sides: list[Side], found: Judgement) -> list[list[str]]:
         last = [median(curve[-1] for curve in side.loss_curves) for side in sides]
         columns["last loss"] = [f"{loss:.3g}" for loss in last]
     if speedup := found.speedup:
-        columns["speed-up"] = [
-            "",
-            display.format_value(speedup.speedup, speedup.interval, format_ratio),
-        ]
+        value = display.format_value(speedup.speedup, speedup.interval, format_ratio)
+        columns["speed-up"] = ["", value]
         columns["95% interval"] = ["", display.format_interval(speedup.interval, format_ratio)]
     columns["verdict"] = ["baseline", found.verdict]
     return [[*columns], *map(list, zip(*columns.values(), strict=True))]
 
 
 def _protection_notices(sides: list[Side]) -> list[str]:
-    """Said once, if they are the same for both."""
+    """Each side's notices under its name, or once if both have the same."""
     first, second = (side.timed[-1].notices for side in sides)
-    own = [f"{side.name}: {it}" for side in sides for it in side.timed[-1].notices]
-    return first if first == second else own
+    if first == second:
+        return first
+    return [f"{side.name}: {notice}" for side in sides for notice in side.timed[-1].notices]
 
 
 def _notices(sides: list[Side], found: Judgement) -> list[str]:
     if found.fault or not found.sizes:
         return [found.fault or UNCOUNTED]
-    notices, (first, second) = [], (side.trained_weights for side in sides)
+    notices = []
     if (unit := found.sizes.unit) != "steps":
         sizes = [significant(amount) for amount in found.sizes.amounts]
         notices.append(
             f"A step has {sizes[0]} {unit} in A and {sizes[1]} in B, so the verdict is on {unit} a "
             "second. Check that B still learns as much from them."
         )
+    first, second = (side.trained_weights for side in sides)
     if first != second:
         notices.append(f"A trains {first:,} weights on a rank, and B {second:,}.")
     elif not first:

@@ -22,6 +22,7 @@ from stepwatch.trials.observed import Work
 
 # These operators are built on the compiler, and cannot run without it.
 NEED_COMPILER = ("torch._higher_order_ops", "torch.nn.attention")
+MIN_PADDING_SHARE = 0.02  # Less is chance, such as a text that ends in a double letter.
 
 
 @dataclass
@@ -35,6 +36,8 @@ class _Call:
 
 
 class WorkCounter:
+    """Hooks every module and DataLoader, and adds up each step's `Work`."""
+
     def __init__(self, current_step: Callable[[], int]) -> None:
         self._current_step = current_step
         self._calls: dict[int, list[_Call]] = defaultdict(list)  # by step
@@ -52,17 +55,19 @@ class WorkCounter:
         self._loaded = 0
 
     def note_step_without_backward(self) -> None:
-        """Its gradients came in another way, as from `torch.func`, so only the loader can tell."""
+        """Count a step by its loader alone, where gradients come from `torch.func` or the like."""
         self._passes[self._current_step() - 1].append(Work(loaded_samples=self._loaded))
         self._loaded = 0
 
     def work_of(self, step: int, repeats_batch: bool) -> Work:
-        """A batch may pass through several modules. It is counted at the first and the last."""
+        """Add up a step's work. With `repeats_batch`, as in L-BFGS, only its first pass counts."""
         passes = self._passes[step][:1] if repeats_batch else self._passes[step]
-        calls = [it for it in self._calls[step] if it.is_trained]
-        calls = [it for it in calls if not (repeats_batch and it.earlier_passes)]
-        first = [it.work for it in calls if it.module == calls[0].module]
-        last = [it.work for it in calls if it.module == calls[-1].module]
+        calls = [call for call in self._calls[step] if call.is_trained]
+        if repeats_batch:
+            calls = [call for call in calls if not call.earlier_passes]
+        # A batch may pass through several modules. It enters the first, and leaves the last.
+        first = [call.work for call in calls if call.module == calls[0].module]
+        last = [call.work for call in calls if call.module == calls[-1].module]
         return Work(
             samples=sum(work.samples for work in first),
             tokens=sum(work.tokens for work in first),
@@ -93,7 +98,8 @@ class WorkCounter:
         nodes = [tensor.grad_fn for tensor in _tensors_in(output) if tensor.grad_fn]
         if nodes and (work := _work_in(given, output)).samples:
             step = self._current_step()
-            self._calls[step].append(call := _Call(id(module), work, len(self._passes[step])))
+            call = _Call(id(module), work, len(self._passes[step]))
+            self._calls[step].append(call)
             for node in nodes:  # Validation has no backward pass, even where it keeps a graph.
                 node.register_prehook(lambda _: setattr(call, "is_trained", True))
 
@@ -102,51 +108,49 @@ class WorkCounter:
 
 
 def _run_compiled_code_eagerly() -> None:
-    """A compiled step hides its modules' calls, and compiling changes no count."""
+    """Turn `torch.compile` off, since it hides the calls of modules and changes no count."""
     real_compile = torch.compile
 
     @functools.wraps(real_compile)
-    def compile_for_show(*arguments: Any, **options: Any) -> Any:
+    def compile_and_run_eagerly(*arguments: Any, **options: Any) -> Any:
         compiled = real_compile(*arguments, **options)
         if str(sys._getframe(1).f_globals.get("__name__")).startswith(NEED_COMPILER):
             return torch.compiler.set_stance("default")(compiled)
         torch.compiler.set_stance("force_eager")
         return compiled
 
-    torch.compile = compile_for_show
+    torch.compile = compile_and_run_eagerly
 
 
 def _work_in(given: dict[Any, Any], output: Any) -> Work:
-    """`given` holds a call's arguments, by position or by name."""
+    """Count the work in one call of a module. `given` has its arguments, by position or name."""
     named = dict(given)
     for value in given.values():
         if isinstance(value, Mapping):
             named |= value
     ids, mask = named.get("input_ids"), named.get("attention_mask")
-    inputs = [ids] if torch.is_tensor(ids) else [it for it in _tensors_in(given) if it.ndim]
-    if not inputs:
+    batched = (tensor for tensor in _tensors_in(given) if tensor.ndim)
+    first = ids if torch.is_tensor(ids) else next(batched, None)
+    if first is None:
         return Work()
-    first, outputs = inputs[0], sum(it.numel() for it in _tensors_in(output) if it.numel() > 1)
+    outputs = sum(tensor.numel() for tensor in _tensors_in(output) if tensor.numel() > 1)
     is_ids = first.dtype in (torch.int32, torch.int64) and not first.is_nested
-    if (
-        is_ids
-        and first.numel() > 2
-        and first.flatten().equal(torch.arange(first.numel()).to(first))
-    ):
+    size = first.numel()
+    if is_ids and size > 2 and first.flatten().equal(torch.arange(size).to(first)):
         return Work()  # These are positions, which say nothing of the batch.
     if torch.is_tensor(mask) and mask.ndim == 2:
         tokens = int(mask.count_nonzero())
     else:
-        tokens = first.numel() - _padding_in(first) if is_ids and first.ndim == 2 else 0
+        tokens = size - _padding_in(first) if is_ids and first.ndim == 2 else 0
     if isinstance(given.get(0), list) and first.ndim == 3:
         images = [*_tensors_in(given[0])]  # of different sizes, as a detector takes them
         return Work(len(images), 0, sum(image.numel() for image in images), outputs)
     is_one_sample = first.ndim == 1 and not is_ids
-    return Work(1 if is_one_sample else first.size(0), tokens, first.numel(), outputs)
+    return Work(1 if is_one_sample else first.size(0), tokens, size, outputs)
 
 
 def _padding_in(ids: Tensor) -> int:
-    """With no mask to go by, padding is a run of one id at either end of texts that hold more."""
+    """Count the padding of a batch with no mask: runs of one id at the same end of its texts."""
 
     def at_start(texts: Tensor) -> int:
         runs = (texts == texts[:, :1].mode(0).values).cumprod(1).sum(1)
@@ -154,7 +158,8 @@ def _padding_in(ids: Tensor) -> int:
 
     ids = ids.cpu()
     layouts = ids, ids.flip(1), ids.T, ids.T.flip(1)  # Time may come first.
-    return max(map(at_start, layouts)) if ids.numel() else 0
+    padding = max(map(at_start, layouts)) if ids.numel() else 0
+    return padding if padding > MIN_PADDING_SHARE * ids.numel() else 0
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -13,6 +13,7 @@ INTERRUPTING = ("SIGINT", "SIGTERM", "SIGALRM")
 
 
 def restart_calls() -> None:
+    """Patch `signal`, so that the handlers which the script sets restart an interrupted call."""
     set_handler, set_timer = signal.signal, signal.setitimer
     interrupting = [getattr(signal, name) for name in INTERRUPTING]
 

@@ -13,6 +13,8 @@ def append(folder: str, *event: str | None) -> None:
 
 
 class Reader:
+    """Follows the journal as it grows. Each line is one event: a JSON list, its kind first."""
+
     def __init__(self, folder: str) -> None:
         self.descriptor = os.open(f"{folder}/journal", os.O_RDONLY | os.O_CREAT, 0o600)
         self._unfinished = b""

@@ -1,4 +1,4 @@
-"""What is seen of the training inside a compared script."""
+"""What a compared script reports of its training to `stepwatch compare`."""
 
 from dataclasses import dataclass, field
 
@@ -18,11 +18,12 @@ class Work:
 
 @dataclass
 class Training:
-    """One rank's run. The last three are known only in a run that counts its work."""
+    """One rank's run."""
 
     reached_limit: bool
     losses: list[float]  # each step's mean
     weights_are_finite: bool
-    work: list[Work] = field(default_factory=list)
+    # These three are known only in a run that counts its work.
+    work: list[Work] = field(default_factory=list)  # for each step
     trained_weights: int = 0  # that changed, and had a gradient in the second half of the run
     idle_optimizers: int = 0  # that stepped, and have none of those

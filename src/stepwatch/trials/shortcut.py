@@ -12,13 +12,15 @@ import mmap
 import os
 from typing import Any
 
-SLOTS = 2**20  # One for many inodes. A file that shares a marked slot only takes the slow way.
+SLOTS = 2**20  # Inodes share slots. A file that shares a marked slot only takes the slow way.
 EVERYTHING = SLOTS  # marked once a real folder or link has moved, which affects paths through it
 # The filter lets a read with these flags by. They mean nothing to a reader.
 PAST_THE_FILTER = getattr(os, "O_NOCTTY", 0) | getattr(os, "O_DSYNC", 0)
 
 
 class Marks:
+    """The shared table: a byte for each slot, which is 1 once a file in that slot has changed."""
+
     def __init__(self, folder: str) -> None:
         with open(f"{folder}/marks", "a+b") as file:
             file.truncate(SLOTS + 1)

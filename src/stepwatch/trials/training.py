@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from stepwatch.profiler.collect.process import WatchedProcess
 
 VARIABLE, COUNTING = "STEPWATCH_TRAINING", "STEPWATCH_COUNT_WORK"
-MOST_LOSSES = 2000  # The first steps' losses are kept, and the latest step's.
+MAX_LOSSES = 2000  # The first steps' losses are kept, and the latest step's.
 COMPARED_WEIGHTS = 256  # of each parameter
 
 
 def variables(folder: str, count_work: bool) -> dict[str, str]:
-    """They ask a watched process to leave its `Training` in that folder."""
+    """The environment that asks a watched process to save its `Training` in `folder`."""
     return {VARIABLE: folder, COUNTING: "1" if count_work else ""}
 
 
@@ -29,6 +29,7 @@ def read_all(folder: str) -> list[Training]:
 
 
 def follow(process: "WatchedProcess") -> None:
+    """Record the training in this process, and save it when the process ends."""
     follower = _Follower(process, os.environ.pop(VARIABLE), bool(os.environ.pop(COUNTING, "")))
     after_import("torch", follower.attach)
     process.watcher.after_update.append(follower.note_update)
@@ -36,6 +37,8 @@ def follow(process: "WatchedProcess") -> None:
 
 
 class _Follower:
+    """Sees each backward pass and optimizer step. It must not import torch before the script."""
+
     def __init__(self, process: "WatchedProcess", folder: str, count_work: bool) -> None:
         self._watcher, self._folder, self._count_work = process.watcher, folder, count_work
         self._losses: dict[int, list[Any]] = defaultdict(list)  # by step
@@ -44,7 +47,7 @@ class _Follower:
         self._first_weights: dict[Any, Any] = {}
         self._last_gradient: dict[Any, int] = {}  # the step in which each parameter last had one
         self._gradients: dict[Any, Any] = {}
-        self._last_backward = -2  # its step
+        self._last_backward = -2  # the step of the latest backward pass
         self._counter: Any = None
         self._torch: Any = None
 
@@ -75,7 +78,8 @@ class _Follower:
             self._counter = WorkCounter(lambda: self._watcher.record.steps)
 
     def _note_loss(self, tensors: Any) -> None:
-        loss, self._unscaled = tensors if self._unscaled is None else self._unscaled, None
+        loss = tensors if self._unscaled is None else self._unscaled
+        self._unscaled = None
         loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
         if not self._torch.is_tensor(loss) or _is_capturing(self._torch):
             return
@@ -84,7 +88,7 @@ class _Follower:
             self._counter.note_backward(loss)
         if loss.numel() != 1:
             return
-        if step > MOST_LOSSES + 1:
+        if step > MAX_LOSSES + 1:
             self._losses.pop(step - 2, None)
         # A GPU's value is read at the end, since reading it now would make the host wait.
         self._losses[step].append(loss.item() if loss.is_cpu else loss.detach().clone())
@@ -98,7 +102,7 @@ class _Follower:
         for parameter in parameters:
             if parameter not in self._first_weights:
                 self._first_weights[parameter] = _fingerprint(parameter)
-        with_gradient = [it for it in parameters if it.grad is not None]
+        with_gradient = [parameter for parameter in parameters if parameter.grad is not None]
         had_backward = self._last_backward >= step - 1
         if not had_backward:
             self._counter.note_step_without_backward()
@@ -114,17 +118,17 @@ class _Follower:
 
     def save(self) -> None:
         steps = self._watcher.record.steps
-        losses = [sum(map(float, it)) / len(it) for it in self._losses.values()]
-        parameters = [it for each in self._optimizers.values() for it in _parameters_of(each)]
-        are_finite = all(_local(parameter).isfinite().all() for parameter in parameters)
+        losses = [sum(map(float, parts)) / len(parts) for parts in self._losses.values()]
+        optimizers = self._optimizers.values()
+        groups = [_parameters_of(optimizer) for optimizer in optimizers]
+        are_finite = all(_local(weight).isfinite().all() for group in groups for weight in group)
         found = Training(self._watcher.reached_limit, losses, are_finite)
         if self._counter:
-            optimizers = self._optimizers.values()
-            repeats_batch = any(isinstance(it, self._torch.optim.LBFGS) for it in optimizers)
+            repeats_batch = any(isinstance(each, self._torch.optim.LBFGS) for each in optimizers)
             found.work = [self._counter.work_of(step, repeats_batch) for step in range(1, steps)]
             trained = [
-                sum(it.numel() for it in _parameters_of(each) if self._is_trained(it, steps))
-                for each in optimizers
+                sum(weight.numel() for weight in group if self._is_trained(weight, steps))
+                for group in groups
             ]
             found.trained_weights, found.idle_optimizers = sum(trained), trained.count(0)
         Path(self._folder, f"{os.getpid()}.training").write_bytes(pickle.dumps(found))
@@ -135,13 +139,14 @@ class _Follower:
 
 
 def _parameters_of(optimizer: Any) -> list[Any]:
-    """Apart from those of a lazy module that has not run."""
+    """The optimizer's parameters, apart from those of a lazy module that has not run."""
+    is_lazy = sys.modules["torch"].nn.parameter.is_lazy
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    return [it for it in parameters if not sys.modules["torch"].nn.parameter.is_lazy(it)]
+    return [parameter for parameter in parameters if not is_lazy(parameter)]
 
 
 def _is_capturing(torch: Any) -> bool:
-    """Reading a value would break the capture of a CUDA graph."""
+    """Whether a CUDA graph is being captured, which reading any value would break."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
@@ -153,6 +158,6 @@ def _local(tensor: Any) -> Any:
 
 
 def _fingerprint(parameter: Any) -> Any:
-    """Enough to tell whether it has changed. The sum catches a few changed rows of a table."""
+    """A sample of a tensor's values, and their sum, which catches a few changed embeddings."""
     values = _local(parameter).flatten()
     return values[:: max(len(values) // COMPARED_WEIGHTS, 1)].tolist(), values.sum().item()

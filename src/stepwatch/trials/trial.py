@@ -17,16 +17,16 @@ if TYPE_CHECKING:
     from stepwatch.trials.protection.sandbox import Sandbox
 
 WAY_OUT = "To let it write as under `python`, add --allow-writes, best in a copy of its folder."
-NAMED_FILES = 3
-NOTABLE_COST = 0.05  # of the time
+MAX_NAMED_FILES = 3
+MIN_REPORTED_COST = 0.05  # the share of the time for which file calls waited
 
 
 class Unprotected:
-    """A script's writes go through, or else to the trial that we are ourselves a part of."""
+    """Starts a script as it is. If this process is itself in a trial, that trial protects it."""
 
     @contextlib.contextmanager
     def start(self, command: list[str], own_folder: str, **options: Any) -> Iterator[Child]:
-        """`own_folder` is where it leaves its results. The options are those of `Popen`."""
+        """Start the command, with `Popen`'s options. It leaves its results in `own_folder`."""
         with Child(command, **options) as child:
             yield child
 
@@ -39,14 +39,15 @@ class Unprotected:
 
 
 class Protected:
-    """Each start gets a fresh private view of the user's files."""
+    """Starts a script in a fresh, private view of the user's files. See `Unprotected`'s methods."""
 
     _sandbox: "Sandbox"
 
     @contextlib.contextmanager
     def start(self, command: list[str], own_folder: str, **options: Any) -> Iterator[Child]:
         with contextlib.ExitStack() as running:
-            self._sandbox = sandbox = running.enter_context(_sandbox_in(options.get("cwd", ".")))
+            sandbox = running.enter_context(_sandbox_in(options.get("cwd", ".")))
+            self._sandbox = sandbox
             sandbox.unprotect(own_folder)
             options["env"] = with_startup(options["env"] | sandbox.variables)
             try:
@@ -63,37 +64,36 @@ class Protected:
             )
 
     def notices(self, record: Record) -> list[str]:
-        return [*self._on_changes(), *self._on_cost(record)]
+        return [*self._change_notices(), *self._cost_notices(record)]
 
-    def _on_cost(self, record: Record) -> list[str]:
+    def _cost_notices(self, record: Record) -> list[str]:
         waited = self._sandbox.waited_between(record.started_at, record.started_at + record.seconds)
-        if record.seconds < 1 or waited < NOTABLE_COST * record.seconds:
+        if record.seconds < 1 or waited < MIN_REPORTED_COST * record.seconds:
             return []
         return [
             f"File calls waited for the trial's protection for {waited / record.seconds:.0%} of "
             "the time, so work on files looks slower than it is. A whole run has no such cost."
         ]
 
-    def _on_changes(self) -> list[str]:
+    def _change_notices(self) -> list[str]:
         notices = []
         if discarded := self._sandbox.discarded():
             notices.append(
-                f"This was a trial, so its changes were not kept: {self._some(discarded)}."
+                f"This was a trial, so its changes were not kept: {self._name_a_few(discarded)}."
             )
         if cached := self._sandbox.cached():
-            notices.append(f"What it added to your caches stays: {self._some(cached)}.")
+            notices.append(f"What it added to your caches stays: {self._name_a_few(cached)}.")
         return notices
 
-    def _some(self, paths: list[str]) -> str:
+    def _name_a_few(self, paths: list[str]) -> str:
+        """List the first paths, with those in the script's own folder ahead of the others."""
         here, home = f"{self._sandbox.start_folder}/", os.path.expanduser("~/")
-        nearest = sorted(paths, key=lambda path: not path.startswith(here))[:NAMED_FILES]
-        names = [path.removeprefix(here) for path in nearest]
-        named = ", ".join(
-            f"~/{it.removeprefix(home)}" if it.startswith(home) else it for it in names
-        )
-        return (
-            f"{named} and {len(paths) - NAMED_FILES:,} more" if len(paths) > NAMED_FILES else named
-        )
+        names = []
+        for path in sorted(paths, key=lambda path: not path.startswith(here))[:MAX_NAMED_FILES]:
+            name = path.removeprefix(here)
+            names.append(f"~/{name.removeprefix(home)}" if name.startswith(home) else name)
+        unnamed = len(paths) - len(names)
+        return ", ".join(names) + (f" and {unnamed:,} more" if unnamed else "")
 
 
 def protection_for(is_trial: bool, allow_writes: bool) -> Protection:

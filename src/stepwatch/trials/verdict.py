@@ -9,17 +9,19 @@ from stepwatch.measuring.statistics import Speedup, speedup_of, verdict_of
 from stepwatch.trials.commands import Outcome
 from stepwatch.trials.work import StepSizes, step_sizes
 
-ENOUGH_WORK = 0.9  # of the other side's, for a run that ended by itself
-MOST_BAD_LOSSES = 0.1  # A GradScaler skips the odd step whose loss is not finite.
+MIN_WORK_SHARE = 0.9  # of the other side's work, for a run that ended by itself
+MAX_NAN_SHARE = 0.1  # A GradScaler skips the odd step whose loss is not finite.
 # A loss clearly falls if it does so by this share of itself, and by so many standard errors. The
 # other side has stalled if its loss then falls by under a quarter as much.
 CLEAR_FALL, STANDARD_ERRORS, STALLED = 0.05, 4, 0.25
-BLOWN_UP = 3  # times its first value
-FEWEST_LOSSES = 8
+BLOWN_UP = 3  # A loss has blown up at this many times its first value.
+MIN_LOSSES = 8  # With fewer, no trend is read from them.
 
 
 @dataclass
 class Side:
+    """All the runs of command A, or of command B."""
+
     name: str
     counted: Outcome  # the run that counted the work
     timed: list[Outcome] = field(default_factory=list)
@@ -31,6 +33,10 @@ class Side:
     @property
     def idle_optimizers(self) -> int:
         return min(rank.idle_optimizers for rank in self.counted.ranks)
+
+    @property
+    def startup_times(self) -> list[float]:
+        return [outcome.run.startup_seconds for outcome in self.timed]
 
     @property
     def step_times(self) -> list[float]:
@@ -53,28 +59,25 @@ class Judgement:
 
 
 def judge(first: Side, second: Side, margin: float) -> Judgement:
+    """Compare the sides' time for the same work, provided that both of them train."""
     sizes = step_sizes(first.counted.ranks, second.counted.ranks)
     ratio = sizes.amounts[1] / sizes.amounts[0] if sizes else 1
     fault = evident_fault(first, second)
     fault = fault or _stalled(second, first, ratio) or _stalled(first, second, 1 / ratio)
     if fault or sizes is None:
         return Judgement(sizes, fault)
-    times = (
-        [seconds / amount for seconds in side.step_times]
-        for side, amount in zip((first, second), sizes.amounts, strict=True)
-    )
-    found = speedup_of(next(times), next(times), margin)
+    first_times = [seconds / sizes.amounts[0] for seconds in first.step_times]
+    second_times = [seconds / sizes.amounts[1] for seconds in second.step_times]
+    found = speedup_of(first_times, second_times, margin)
     low, high = found.interval
-    interval = (
-        low / (1 + 2 * sizes.error),
-        high * (1 + 2 * sizes.error),
-    )  # The counts of the work have an error too.
+    widening = 1 + 2 * sizes.error  # The counts of the work have an error too.
+    interval = low / widening, high * widening
     verdict = found.verdict if found.verdict == "inconclusive" else verdict_of(interval, margin)
     return Judgement(sizes, None, Speedup(found.speedup, interval, verdict))
 
 
 def evident_fault(first: Side, second: Side) -> str | None:
-    """One that a single round shows, so that the others need not run."""
+    """Say why a side is no training run, if one round shows that. No more rounds need run."""
     sizes = step_sizes(first.counted.ranks, second.counted.ranks)
     amounts = dict(zip((first.name, second.name), sizes.amounts, strict=True)) if sizes else {}
     pairs = (second, first), (first, second)
@@ -98,7 +101,7 @@ def evident_fault(first: Side, second: Side) -> str | None:
 def _has_diverged(outcome: Outcome) -> bool:
     for rank in outcome.ranks:
         bad = [not math.isfinite(loss) for loss in rank.losses]
-        if not rank.weights_are_finite or (bad and (bad[-1] or fmean(bad) > MOST_BAD_LOSSES)):
+        if not rank.weights_are_finite or (bad and (bad[-1] or fmean(bad) > MAX_NAN_SHARE)):
             return True
     return False
 
@@ -106,19 +109,21 @@ def _has_diverged(outcome: Outcome) -> bool:
 def _quit_early(own: Outcome, other: Outcome, size_ratio: float) -> bool:
     if own.ranks[0].reached_limit:
         return False
-    enough = 1 if other.ranks[0].reached_limit else ENOUGH_WORK
+    enough = 1 if other.ranks[0].reached_limit else MIN_WORK_SHARE
     # One step is allowed for, since a last batch may be short.
     return (own.run.steps + 1) * size_ratio < enough * other.run.steps
 
 
 def _stalled(side: Side, other: Side, size_ratio: float) -> str | None:
-    """Losses are compared by their relative change, since accumulation scales them."""
+    """Say so if `side` does not learn where `other` does. Accumulation scales a loss, so only
+    its relative change counts.
+    """
     curves = side.loss_curves + other.loss_curves
     steps = min(map(len, curves))
     # The other side is given no more steps than this one, and no more data.
     others_steps = min(steps, round(steps * size_ratio))
     # A loss that goes below zero, as a critic's or a policy's does, has no level to fall from.
-    if others_steps < FEWEST_LOSSES or any(loss < 0 for curve in curves for loss in curve):
+    if others_steps < MIN_LOSSES or any(loss < 0 for curve in curves for loss in curve):
         return None
     fall, error = _fall_of(side, steps)
     others_fall, others_error = _fall_of(other, others_steps)
@@ -134,7 +139,7 @@ def _stalled(side: Side, other: Side, size_ratio: float) -> str | None:
 
 
 def _fall_of(side: Side, steps: int) -> tuple[float, float]:
-    """From the first quarter of the steps to the last, as a share, and its standard error."""
+    """The loss's relative fall from the first quarter of the steps to the last, and its error."""
     falls, errors = [], []
     for curve in side.loss_curves:
         finite = [loss for loss in curve[:steps] if math.isfinite(loss)]
@@ -149,6 +154,6 @@ def _fall_of(side: Side, steps: int) -> tuple[float, float]:
 
 
 def _noise_in(losses: list[float]) -> float:
-    """From one step to the next, so that a steady fall does not count as noise."""
+    """The losses' spread, taken from step to step so that a steady fall is not called noise."""
     changes = [later - earlier for earlier, later in pairwise(losses)]
     return stdev(changes) / math.sqrt(2) if len(changes) > 1 else abs(changes[0])

@@ -38,7 +38,7 @@ SAME = StepSizes("steps", (1, 1))
 
 
 def step_sizes(first: list[Training], second: list[Training]) -> StepSizes | None:
-    """From each side's ranks. None if their steps differ in a way that no unit captures."""
+    """The size of each side's step, or None if the steps differ in a way that no unit captures."""
 
     def both(name: str) -> tuple[Amount, Amount]:
         return _amount_of(first, name), _amount_of(second, name)
@@ -67,6 +67,7 @@ def step_sizes(first: list[Training], second: list[Training]) -> StepSizes | Non
 
 
 def _amount_of(ranks: list[Training], name: str) -> Amount:
+    """The mean of one field of `Work`, which `name` names."""
     steps = zip(*(rank.work for rank in ranks), strict=False)
     counts = [sum(getattr(work, name) for work in step) for step in steps]
     if not any(counts):

@@ -27,6 +27,8 @@ STATX_SIZE, STATFS_SIZE, STAT_SIZES, MTIME_AT = 256, 120, (144, 128), 88
 
 
 class Answers:
+    """Has a method for each `action` in `syscalls.HANDLED`."""
+
     def __init__(self, view: View, changes: Changes) -> None:
         self._view, self._changes, self._listings = view, changes, Listings(view)
 
@@ -47,12 +49,12 @@ class Answers:
             if name in ("open", "stat") and self._reads_unchanged(request):
                 return None
             with self._view.locked(to_write=False):
-                return action(request) if self._view.changes else None
+                return action(request) if self._view.backings else None
         with self._view.locked(to_write=True):
             return action(request)  # type: ignore[no-any-return]
 
     def _reads_unchanged(self, request: Request) -> bool:
-        """A quick answer for most reads, from one real lookup. See `shortcut`."""
+        """Whether the call reads a file that the trial has not changed. See `shortcut`."""
         try:
             path = request.text("path")
             if request.integer("folder", AT_FDCWD) != AT_FDCWD or path.startswith(PER_PROCESS):
@@ -239,6 +241,7 @@ class Answers:
         return entry
 
     def _find(self, request: Request, follow: bool | None = None, prefix: str = "") -> Entry:
+        """Resolve the call's path, or with the prefix "new_" its second path."""
         if follow is None:
             is_off = request.integer("at_flags") & syscalls.AT_SYMLINK_NOFOLLOW
             follow = request.call.follows and not is_off

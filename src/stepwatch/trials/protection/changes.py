@@ -11,7 +11,7 @@ from pathlib import Path
 from stepwatch._core.display import format_bytes
 from stepwatch.trials.protection.view import Entry, View, existing, exists, failure, is_within
 
-LARGEST_COPY = 0.5  # as a share of the free space
+MAX_COPY_SHARE = 0.5  # of the free space
 
 
 class UnprotectableError(Exception):
@@ -23,23 +23,26 @@ def is_folder(backing: str) -> bool:
 
 
 class Changes:
+    """Each method makes one change in the view, and leaves the user's own files alone."""
+
     def __init__(self, view: View) -> None:
         self._view = view
 
     def create(self, entry: Entry, make: Callable[[str], object]) -> str:
-        """Add something new, which `make` builds at the real path that it gets. Returns that."""
+        """Add a file, folder or link, which `make` builds at a real path. Return that path."""
         if exists(entry):
             raise failure(errno.EEXIST)
         self._check_folder_of(entry)
         if self._claim_real_place(entry):
             make(entry.path)
             return entry.path
-        make(backing := self._private_path())
+        backing = self._private_path()
+        make(backing)
         self._view.change(entry, backing)
         return backing
 
     def writable(self, entry: Entry, keep_content: bool = True) -> str:
-        """Where an existing file may be changed: in a copy, if it is the user's."""
+        """Return the real path at which a file may be changed: a copy, if it is the user's."""
         backing = existing(entry)
         if self._is_private(backing) or self._view.is_unprotected(entry):
             return backing
@@ -102,7 +105,7 @@ class Changes:
                 raise UnprotectableError(f"replaces {folder} with a folder, and works inside that")
 
     def prepare_socket_or_pipe(self, entry: Entry) -> None:
-        """These hold no data, so the kernel may make them for real, until the trial ends."""
+        """Let the kernel make a real socket or pipe, which holds no data, until the trial ends."""
         if exists(entry):
             raise failure(errno.EEXIST)
         self._check_folder_of(entry)
@@ -115,7 +118,7 @@ class Changes:
         self._view.change(entry, entry.path)
 
     def _claim_real_place(self, entry: Entry) -> bool:
-        """Whether it may be made for real, in a cache or on the way to one. If so, note it."""
+        """Whether a new file is in a cache, or on the way to one, and so may really be made."""
         view = self._view
         if view.is_unprotected(entry):
             return True
@@ -132,7 +135,8 @@ class Changes:
         if self._view.is_unprotected(old):
             os.rename(old.path, new.path)
             return
-        self._copy_out(old, unfinished := f"{new.path}.{uuid.uuid4().hex}")
+        unfinished = f"{new.path}.{uuid.uuid4().hex}"
+        self._copy_out(old, unfinished)
         os.rename(unfinished, new.path)
         self._view.change(old, None)
         self._view.record("forget", old.path)
@@ -161,7 +165,7 @@ class Changes:
 
     def _check_room_for(self, entry: Entry) -> None:
         size, free = os.path.getsize(existing(entry)), shutil.disk_usage(self._view.folder).free
-        if size > LARGEST_COPY * free:
+        if size > MAX_COPY_SHARE * free:
             raise UnprotectableError(
                 f"opens {entry.path} for writing, and there is no room for a copy of its "
                 f"{format_bytes(size)}. Open it read-only, or set TMPDIR to a larger disk"

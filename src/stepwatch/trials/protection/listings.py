@@ -31,7 +31,7 @@ class Listings:
         position = request.status("pos", f"fdinfo/{number}")
         if position == AT_END:
             return 0
-        if position == 0 and (entry.is_redirected or entry.path in self._view.changes):
+        if position == 0 and (entry.is_redirected or entry.path in self._view.backings):
             position = next(self._positions)
             self._to_come[position] = deque(self._records_of(entry))
         if position not in self._to_come:
@@ -53,7 +53,7 @@ class Listings:
         found = dict.fromkeys((".", ".."), (os.stat(existing(entry)).st_ino, FOLDER))
         with os.scandir(existing(entry)) as real:
             found |= {each.name: (each.inode(), _kind_of(each)) for each in real}
-        for name, backing in self._view.changes.get(entry.path, {}).items():
+        for name, backing in self._view.backings.get(entry.path, {}).items():
             found.pop(name, None)
             if backing and os.path.lexists(backing):
                 state = os.lstat(backing)

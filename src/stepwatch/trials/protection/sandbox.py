@@ -27,9 +27,9 @@ from stepwatch.trials.protection.view import View
 
 # Seconds in which a script's processes may end by themselves. PyTorch's manager of shared memory
 # cleans up only after two.
-LEFTOVERS_PATIENCE = 4.0
-SWITCHING = 10e-6  # the least seconds that a call takes to get to us and back
-WAITS_BIN = 0.1  # The calls' waits are added up for each so many seconds.
+GRACE_SECONDS = 4.0
+ROUND_TRIP_SECONDS = 10e-6  # the least time that a call takes to get to us and back
+BIN_SECONDS = 0.1  # The calls' waits are added up in bins of this length.
 
 
 class Sandbox:
@@ -37,7 +37,7 @@ class Sandbox:
 
     def __init__(self, start_folder: str) -> None:
         self.start_folder = start_folder
-        self._waits: dict[int, float] = defaultdict(float)  # for our answers, by time
+        self._waits: dict[int, float] = defaultdict(float)  # seconds waited, by bin
         self._answering = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -88,15 +88,17 @@ class Sandbox:
         with self._answering:
             changes = {
                 f"{folder}/{name}": backing
-                for folder, names in self._view.changes.items()
+                for folder, names in self._view.backings.items()
                 for name, backing in names.items()
             }
-        return [
-            path
-            for path, backing in changes.items()
-            if "__pycache__" not in path and path not in (backing, *self._view.made_for_real)
-            if (not os.path.isdir(backing) if backing else os.path.lexists(path))
-        ]
+        files = []
+        for path, backing in changes.items():
+            is_real = path == backing or path in self._view.made_for_real
+            is_written = backing is not None and not os.path.isdir(backing)
+            is_deleted = backing is None and os.path.lexists(path)
+            if (is_written or is_deleted) and not is_real and "__pycache__" not in path:
+                files.append(path)
+        return files
 
     def cached(self) -> list[str]:
         """What the trial has really added to folders that may also hold the user's work."""
@@ -106,7 +108,9 @@ class Sandbox:
         """The seconds for which calls waited for us, between two readings of `perf_counter`."""
         with self._answering:
             return sum(
-                it for at, it in self._waits.items() if start <= at * WAITS_BIN < end - WAITS_BIN
+                seconds
+                for bin_number, seconds in self._waits.items()
+                if start <= bin_number * BIN_SECONDS < end - BIN_SECONDS
             )
 
     def enter(self) -> None:
@@ -136,15 +140,15 @@ class Sandbox:
                 with self._answering, contextlib.suppress(FileNotFoundError):  # if it was killed
                     start = time.perf_counter()
                     answers.answer(listener.receive())
-                    taken = time.perf_counter() - start + SWITCHING
-                    self._waits[int(start / WAITS_BIN)] += taken
+                    taken = time.perf_counter() - start + ROUND_TRIP_SECONDS
+                    self._waits[int(start / BIN_SECONDS)] += taken
         except Exception:
             self._view.refusal = f"met a fault in stepwatch:\n{traceback.format_exc()}"
         finally:
             os.close(listener.descriptor)
 
     def _leave_folder(self) -> None:
-        """The last of a job's ranks removes it."""
+        """Give up the trial's folder. The last of a job's ranks to do so removes it."""
         self._view.catch_up()
         self._view.close()
         with contextlib.suppress(BlockingIOError):
@@ -174,11 +178,11 @@ def _folder_of_job() -> str | None:
 
 
 def _end_descendants(earlier: set[psutil.Process]) -> None:
-    """Once we stop answering, a process that the script left behind could open no file."""
-    deadline = time.monotonic() + LEFTOVERS_PATIENCE
+    """End the processes that the script left behind, which could open no file without us."""
+    deadline = time.monotonic() + GRACE_SECONDS
     while left := set(psutil.Process().children(recursive=True)) - earlier:
         _, alive = psutil.wait_procs(left, timeout=0.1)
-        if time.monotonic() > deadline + 10 * LEFTOVERS_PATIENCE:
+        if time.monotonic() > deadline + 10 * GRACE_SECONDS:
             return  # It is stuck in the kernel.
         if time.monotonic() > deadline:
             for process in alive:

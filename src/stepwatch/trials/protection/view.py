@@ -17,10 +17,12 @@ from typing import NamedTuple
 from stepwatch.trials import journal
 from stepwatch.trials.shortcut import Marks
 
-MOST_LINKS, MOST_REMEMBERED_FOLDERS = 40, 50_000
+MAX_LINKS, MAX_REMEMBERED_FOLDERS = 40, 50_000
 # No user's file lives here, except in /dev/shm, where only these names are shared memory.
 SYSTEM = ("/proc/", "/sys/", "/dev/")
-SHARED_MEMORY = tuple(f"/dev/shm/{it}" for it in ("torch_", "sem.", "psm_", "nccl", "cuda", "__"))
+SHARED_MEMORY = tuple(
+    f"/dev/shm/{name}" for name in ("torch_", "sem.", "psm_", "nccl", "cuda", "__")
+)
 
 
 class Entry(NamedTuple):
@@ -43,15 +45,17 @@ def is_within(path: str, folder: str) -> bool:
 
 
 class View:
+    """Resolves paths as the trial sees them. It changes only by the events in the journal."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.changes: dict[str, dict[str, str | None]] = {}  # by folder, and then by name
+        self.backings: dict[str, dict[str, str | None]] = {}  # of changed paths, by folder and name
         self.changed_at: dict[str, int] = {}  # by folder, in nanoseconds
         self.paths: dict[str, str] = {}  # from a folder's backing to its path
         self.unprotected = {folder}  # caches and the like, with all that is in them
         self.shared_caches: set[str] = set()  # which may only gain files
         self.cached: list[str] = []  # what those have gained
-        self.made_for_real: list[str] = []
+        self.made_for_real: list[str] = []  # folders, sockets and pipes to remove at the end
         self.refusal: str | None = None
         self._found_folders: dict[str, Entry] = {}
         self.marks = Marks(folder)
@@ -62,7 +66,7 @@ class View:
 
     @contextlib.contextmanager
     def locked(self, to_write: bool) -> Iterator[None]:
-        """A change takes several events, and another rank's supervisor must see all or none."""
+        """Lock the journal, so that another rank sees all of a change's events or none."""
         fcntl.flock(self._journal.descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
         try:
             self.catch_up()
@@ -92,6 +96,7 @@ class View:
         return entry.backing == entry.path and bool(self.names_in(entry))
 
     def catch_up(self) -> None:
+        """Apply the events that any process has added to the journal since the last call."""
         for kind, *details in self._journal.new_events():
             self._found_folders.clear()
             if kind == "set":
@@ -114,20 +119,20 @@ class View:
 
     def _set(self, path: str, backing: str | None) -> None:
         folder, _, name = path.rpartition("/")
-        self.changes.setdefault(folder, {})[name] = backing
+        self.backings.setdefault(folder, {})[name] = backing
         self.changed_at[folder] = time.time_ns()
         if backing and os.path.isdir(backing) and not os.path.islink(backing):
             self.paths[backing] = path
 
     def _forget(self, path: str) -> None:
-        """The changes inside a deleted folder must not show in a new one of its name."""
-        for folder in [each for each in self.changes if is_within(each, path)]:
-            del self.changes[folder]
+        """Drop the changes inside a deleted folder, lest they show in a new one of its name."""
+        for folder in [each for each in self.backings if is_within(each, path)]:
+            del self.backings[folder]
 
     def _move(self, old: str, new: str) -> None:
-        """The changes inside a folder go where it goes."""
-        for folder in [each for each in self.changes if is_within(each, old)]:
-            self.changes[new + folder.removeprefix(old)] = self.changes.pop(folder)
+        """Take the changes inside a renamed folder along with it."""
+        for folder in [each for each in self.backings if is_within(each, old)]:
+            self.backings[new + folder.removeprefix(old)] = self.backings.pop(folder)
         for backing, path in self.paths.items():
             if is_within(path, old):
                 self.paths[backing] = new + path.removeprefix(old)
@@ -153,7 +158,7 @@ class View:
         return self.paths[folder] + real.removeprefix(folder) if folder else real
 
     def child(self, parent: Entry, name: str) -> Entry:
-        path, changes = f"{parent.path}/{name}", self.changes.get(parent.path, {})
+        path, changes = f"{parent.path}/{name}", self.backings.get(parent.path, {})
         if name in changes:
             return Entry(path, changes[name], parent.is_redirected or changes[name] != path)
         backing = None if parent.backing is None else f"{parent.backing}/{name}"
@@ -166,7 +171,7 @@ class View:
         return found._replace(is_redirected=entry.is_redirected)
 
     def names_in(self, entry: Entry) -> set[str]:
-        changes = self.changes.get(entry.path, {})
+        changes = self.backings.get(entry.path, {})
         names = {*os.listdir(f"{entry.backing}/"), *changes}
         return {name for name in names if changes.get(name, name) is not None}
 
@@ -175,10 +180,9 @@ class View:
         folder, _, name = path.rstrip("/").rpartition("/")
         if (parent := self._found_folders.get(folder)) is None:
             parent = self._walk(ROOT, f"{folder}/.", pid, follow=True)
-            has_room = len(self._found_folders) < MOST_REMEMBERED_FOLDERS
-            if has_room and not folder.startswith(
-                ("/proc", "/dev/fd")
-            ):  # Each process has its own.
+            has_room = len(self._found_folders) < MAX_REMEMBERED_FOLDERS
+            differs_by_process = folder.startswith(("/proc", "/dev/fd"))
+            if has_room and not differs_by_process:
                 self._found_folders[folder] = parent
         return self._walk(parent, name, pid, follow)
 
@@ -195,7 +199,8 @@ class View:
                 name = str(pid)
             entry = self.child(entry, name)
             if (ahead or follow) and (target := self._target_of(entry)):
-                if (links := links + 1) > MOST_LINKS:
+                links += 1
+                if links > MAX_LINKS:
                     raise failure(errno.ELOOP)
                 ahead += target.split("/")[::-1]
                 start = ROOT if target.startswith("/") else self.parent(entry)
