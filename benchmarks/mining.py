@@ -15,14 +15,13 @@ import stepwatch as sw
 from stepwatch._core import display
 from stepwatch.measuring.statistics import median_of
 from stepwatch.teaching.models import mlp
-from stepwatch.teaching.race import Method, Setting, race, train, tune
+from stepwatch.teaching.race import Method, Setting, race, tune_for
 from stepwatch.teaching.radiance import Spheres, render
 from stepwatch.techniques.mining.selection import select
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 BATCH, SMALL_BATCH, FRACTION, ALLOWANCE, SEEDS = 2**18, 16, 0.3, 0.05, 5
-TUNING_SEED = 1000
 RAYS = 2**22 if ON_GPU else 2**19
 START: Setting = {"rays": 1024 if ON_GPU else 128, "points": 32, "lr": 0.008}
 
@@ -117,15 +116,6 @@ def mined(
     return plain(task, sw.mine_hard_samples(model, **mining), rays, points)
 
 
-def tuned(task: Spheres, method: Method, start: Setting, seconds: float) -> Setting:
-    def error_of(setting: Setting) -> float:
-        error = train(task, method, setting, seconds, TUNING_SEED).error
-        print(f"  {setting}: {-10 * np.log10(error):.2f} dB", flush=True)
-        return error
-
-    return tune(error_of, start)
-
-
 def time_to_quality(longest: float) -> None:
     task, budgets = Spheres.of(RAYS, DEVICE), [longest / 4, longest / 2, longest]
     entrants: dict[str, tuple[Method, Setting]] = {
@@ -136,8 +126,8 @@ def time_to_quality(longest: float) -> None:
     heats = {}
     for name, (method, setting) in entrants.items():
         for seconds in budgets:
-            print(f"\nTuning {name} for {seconds:g} s")
-            setting = tuned(task, method, setting, seconds)
+            print(f"Tuning {name} for {seconds:g} s", flush=True)
+            setting = tune_for(task, method, setting, seconds)
             heats[name, seconds] = method, setting
     print("\nThe best settings")
     for heat, (_, setting) in heats.items():

@@ -55,11 +55,11 @@ def test_from_disk_chapter_7_opens_on_the_h200_and_the_keyboard_switches_it(visi
 
 
 def test_a_page_leaves_out_what_only_a_running_cell_has_to_say(visit, site):
-    page = visit((site / "notebooks/11_sweeps_and_clusters.html").as_uri())
+    page = visit((site / "notebooks/09_data_loading.html").as_uri())
     text = page.inner_text("article.bd-article")
-    assert "%%writefile train.py" in text
-    assert 'check("disturbed-jobs"' in text
-    assert not re.search("Writing train.py|Write your answer", text)
+    assert "%%writefile early.py" in text
+    assert 'check("shard"' in text
+    assert not re.search("Writing early.py|Write your answer", text)
 
 
 def test_a_link_or_a_reload_keeps_the_machine_and_an_unknown_one_is_ignored(visit, site):

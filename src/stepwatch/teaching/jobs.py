@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable
 from subprocess import PIPE, Popen
-from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -34,19 +33,16 @@ def workload(name: str, device: torch.device, widen: int = 1) -> tuple[Callable[
 
 
 class Jobs(contextlib.ExitStack):
-    """Warmed-up processes with one CPU thread each, which last for a `with` block."""
+    """Warmed-up processes with one CPU thread each, which end with the `with` block."""
 
     def __init__(self, count: int, device: torch.device, widen_heavy: int = 1) -> None:
         super().__init__()
-        self._count = count
-        self._command = [sys.executable, "-m", __name__, str(device), str(widen_heavy)]
+        command = [sys.executable, "-m", __name__, str(device), str(widen_heavy)]
         self._processes: list[Popen[str]] = []
-
-    def __enter__(self) -> Self:
         environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         try:
-            for _ in range(self._count):
-                process = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True, env=environment)
+            for _ in range(count):
+                process = Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment)
                 self._processes.append(self.enter_context(process))
                 self.callback(process.kill)
             for process in self._processes:
@@ -54,7 +50,6 @@ class Jobs(contextlib.ExitStack):
         except BaseException:
             self.close()
             raise
-        return self
 
     def rates(self, name: str, count: int, seconds: float) -> list[float]:
         """Return each job's samples per second while `count` of them train at once."""

@@ -5,8 +5,8 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,8 +22,7 @@ Setting = dict[str, float]
 Method = Callable[..., Callable[[], Tensor]]
 
 
-@dataclass(frozen=True)
-class Finish:
+class Finish(NamedTuple):
     error: float
     steps: int
     model: nn.Module
@@ -69,6 +68,11 @@ def train(task: Field, method: Method, setting: Setting, seconds: float, seed: i
                 steps += 1
             synchronize()
     return Finish(task.held_out_error(model), steps, model)
+
+
+def tune_for(task: Field, method: Method, start: Setting, seconds: float) -> Setting:
+    """Return a method's best setting for this budget, found with a seed that no race uses."""
+    return tune(lambda setting: train(task, method, setting, seconds, seed=1000).error, start)
 
 
 def tune(error_of: Callable[[Setting], float], start: Setting) -> Setting:

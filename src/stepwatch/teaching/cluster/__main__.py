@@ -10,15 +10,16 @@ from stepwatch.teaching.contents import DATA, SWEEPS
 
 def main() -> None:
     try:
-        require("The sweep", *SWEEPS, *DATA)
+        require("The sweep", *SWEEPS, *DATA, "msgspec")
     except ModuleNotFoundError as error:
         sys.exit(str(error))
     import hydra
 
     from stepwatch.teaching.cluster import job
 
-    os.environ[job.OUR_GPUS] = os.environ.get("CUDA_VISIBLE_DEVICES", job.ALL)
-    hydra.main(str(Path(__file__).with_name("conf")), "config", "1.3")(lambda c: job.run(c))()
+    os.environ[job.GPUS_VARIABLE] = os.environ.get("CUDA_VISIBLE_DEVICES", job.ALL_GPUS)
+    launch = hydra.main(str(Path(__file__).with_name("conf")), "config", version_base="1.3")
+    launch(lambda config: job.run(config))()
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
-"""What the launcher runs: it starts the training in a child, and records how that ended.
+"""A job's supervisor, which starts the training in a child process, and records how that ended.
 
 Hydra gives a sweep up at its first failed job. With the training in a child, an error, a crash or
 a hang is only a result.
 """
 
-import contextlib
 import math
 import os
 import subprocess
@@ -20,8 +19,10 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from stepwatch.teaching.cluster import results
+from stepwatch.teaching.cluster.processes import kill_with_descendants
 
-OUR_GPUS, ALL = "STEPWATCH_VISIBLE_GPUS", "all"
+# The local launcher hides every GPU from a job, so this variable carries the user's own choice.
+GPUS_VARIABLE, ALL_GPUS = "STEPWATCH_VISIBLE_GPUS", "all"
 WARNING_SECONDS = 200  # Slurm signals a job two or three minutes before its limit.
 
 
@@ -31,9 +32,9 @@ def run(config: DictConfig) -> None:
     if "SUBMITIT_EXECUTOR" in environment:
         place = submitit.JobEnvironment()
         task, tasks, launcher = place.global_rank, place.num_tasks, place.name()
-    if launcher == "local" and (gpus := environment.get(OUR_GPUS)) is not None:
-        environment["CUDA_VISIBLE_DEVICES"] = gpus  # The local launcher hides them all.
-        if gpus == ALL:
+    if launcher == "local" and GPUS_VARIABLE in environment:
+        environment["CUDA_VISIBLE_DEVICES"] = environment[GPUS_VARIABLE]
+        if environment[GPUS_VARIABLE] == ALL_GPUS:
             del environment["CUDA_VISIBLE_DEVICES"]
     path = Path(hydra.runtime.output_dir, f"result-{task}.json")
     started = time.time()
@@ -50,23 +51,22 @@ def run(config: DictConfig) -> None:
         reason="It is still running, or was killed.",
     )
     log = path.with_name(f"log-{task}.txt")
-    command = [sys.executable, "-m", "stepwatch.teaching.cluster.training", str(path)]
+    command = [sys.executable, "-m", "stepwatch.teaching.cluster.task", str(path)]
     with log.open("wb") as output:
         child = psutil.Popen(command, env=environment, stdout=output, stderr=output)
     try:
-        if status := child.wait(config.timeout):
-            last = [
-                f"It ended with status {status}.",
-                *log.read_text(errors="replace").splitlines(),
-            ]
-            results.update(path, status="failed", reason=last[0 if status < 0 else -1])
+        if code := child.wait(config.timeout):
+            # A traceback ends with its cause. After a signal, the last line could be anything.
+            lines = log.read_text(errors="replace").splitlines()
+            reason = lines[-1] if lines and code > 0 else f"It ended with status {code}."
+            results.update(path, status="failed", reason=reason)
         elif results.read(path)["status"] == "unfinished":  # Lightning takes SIGTERM quietly.
             results.update(path, status="stopped", reason="It was told to end, as by scancel.")
     except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
-        _stop(child)
+        kill_with_descendants(child)
         results.update(path, status="timed out", reason=f"It ran for over {config.timeout} s.")
     except BaseException as error:  # the scheduler's own limit, a pre-emption or Ctrl-C
-        _stop(child)
+        kill_with_descendants(child)
         # submitit's message calls any signal a time-out if the limit is short.
         limit = 60 * hydra.launcher.get("timeout_min", math.inf) - WARNING_SECONDS
         status = "timed out" if time.time() - started > limit else "stopped"
@@ -77,19 +77,10 @@ def run(config: DictConfig) -> None:
 
 
 class Summary(Callback):
-    """A job's prints go to its log, so the launching process says how they all went."""
+    """Prints each job's outcome from the launching process, since a job's output goes to a log."""
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         found = results.gather(config.hydra.sweep.dir)
         print(found)
         if (found.to_frame()["status"] != "ok").any():
             sys.exit("Some jobs did not finish. The others' results are saved.")
-
-
-def _stop(child: psutil.Popen) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        family = [child, *child.children(recursive=True)]
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(family, timeout=5)

@@ -18,7 +18,8 @@ SETTINGS = ["algorithm", "data", "batch_size", "workers", "cores", "device", "gr
 OUTCOME = ["status", "reason", "launcher", "started", "ended"]
 COLUMNS = ["experiment", "job", "task", *SETTINGS, "hardware", *OUTCOME]
 METRICS = ["samples_per_second", "waiting_share", "held_out_loss"]
-ADDED = [
+# The tasks of a packed job add up in these metrics. In any other, the job has their largest.
+SUMMED = [
     "samples_per_second",
     "overall_samples_per_second",
     "total_samples",
@@ -40,13 +41,14 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def update(path: Path, **fields: Any) -> dict[str, Any]:
+    """Add fields to a result, which need not exist yet, and return all of its fields."""
     saved = (read(path) if path.exists() else {"format": FORMAT}) | fields
     write_whole(path, json.dumps(saved, indent=1))
     return saved
 
 
 def over_windows(history: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """A run's figures from its windows': peaks for memory, and for the rest means over time."""
+    """Combine the metrics of a run's windows: peaks for memory, and for rates means over time."""
     found = {}
     for name in dict.fromkeys(name for window in history for name in window):
         known = [(window[name], window["seconds"]) for window in history if name in window]
@@ -64,28 +66,29 @@ def over_windows(history: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Results:
-    """Every task under a folder."""
+    """The results of every task under a folder."""
 
     _frame: DataFrame
 
     def to_frame(self) -> DataFrame:
-        """One row per task: its settings, hardware, status and metrics."""
+        """Return a row for each task: its settings, hardware, status and metrics."""
         return self._frame.copy()
 
     def jobs(self) -> DataFrame:
-        """One row per job. Packed tasks give their sum or their worst, and only if all finished."""
+        """Return a row for each job, with metrics only if all of its tasks finished."""
+        # A failed task comes first, so that its status becomes the job's.
         frame = self._frame.sort_values("status", key=lambda status: status == "ok", kind="stable")
         groups = frame.groupby("job", sort=False)
         jobs = groups.head(1).set_index("job").drop(columns="task")
-        short = (jobs["status"] == "ok") & (groups.size().reindex(jobs.index) < jobs["tasks"])
-        jobs.loc[short, ["status", "reason"]] = "unfinished", "Some tasks left no result."
+        partial = (jobs["status"] == "ok") & (groups.size().reindex(jobs.index) < jobs["tasks"])
+        jobs.loc[partial, ["status", "reason"]] = "unfinished", "Some tasks left no result."
         for name in jobs.columns.difference(COLUMNS):
-            jobs[name] = groups[name].sum(min_count=1) if name in ADDED else groups[name].max()
+            jobs[name] = groups[name].sum(min_count=1) if name in SUMMED else groups[name].max()
         jobs.loc[jobs["status"] != "ok", METRICS] = float("nan")
         return jobs.loc[self._frame["job"].unique()]
 
     def plot(self) -> Figure:
-        """A panel for each experiment, with a bar for each job."""
+        """Draw a panel for each experiment, with a bar for each job."""
         import matplotlib.pyplot as plt
 
         from stepwatch._core import style
@@ -100,7 +103,7 @@ class Results:
             for ax, (name, jobs) in zip(axes[:, 0], panels.items(), strict=True):
                 rates = jobs["samples_per_second"].fillna(0)
                 bars = ax.barh(range(len(jobs)), rates, 0.7, color=style.SKY)
-                notes = [_note(job) for job in jobs.itertuples()]
+                notes = [_bar_label(job) for job in jobs.itertuples()]
                 ax.bar_label(bars, notes, padding=3, size=8.5, parse_math=False)
                 labels = [printable(label) for label in _labels(jobs)]
                 ax.set_yticks(range(len(jobs)), labels, parse_math=False)
@@ -135,7 +138,7 @@ def gather(folder: str | os.PathLike[str]) -> Results:
 
 
 def _launch_order(row: dict[str, Any]) -> tuple[list[str], float]:
-    """A job's folder is named by its sweep's time and its own number."""
+    """Return a key that sorts by a job's folders: its sweep's time, and then its own number."""
     folders = [part.zfill(9) for part in row["job"].split("/")[-2:]]
     return folders, row.get("task", math.inf)
 
@@ -143,21 +146,14 @@ def _launch_order(row: dict[str, Any]) -> tuple[list[str], float]:
 def _row(path: Path, folder: Path) -> dict[str, Any]:
     job = path.parent.relative_to(folder).as_posix()
     try:
-        saved = read(path)
+        return {"job": job, **row_of(read(path))}
     except (OSError, ValueError) as error:
-        return _unreadable(job, f"{path.name}: {error}")
-    try:
-        return {"job": job, **row_of(saved)}
-    except ValueError as error:
-        return _unreadable(job, f"{path.name}: {error}. Run the job again.")
-
-
-def _unreadable(job: str, reason: str) -> dict[str, Any]:
-    return {"job": job, "experiment": "unknown", "status": "unreadable", "reason": reason}
+        reason = f"{path.name}: {error}"
+        return {"job": job, "experiment": "unknown", "status": "unreadable", "reason": reason}
 
 
 def _labels(jobs: DataFrame) -> list[str]:
-    """The settings that differ, or the hardware if none does."""
+    """Name each job by the settings that differ between the jobs, or else by its hardware."""
     names = [name for name in SETTINGS if jobs[name].nunique(dropna=False) > 1]
     kinds = {each.split(",")[0] for each in jobs["hardware"].dropna()}  # without the core count
     if names and "device" not in names and len(kinds) > 1:
@@ -170,7 +166,7 @@ def _labels(jobs: DataFrame) -> list[str]:
     ]
 
 
-def _note(job: Any) -> str:
+def _bar_label(job: Any) -> str:
     if job.status != "ok":
         return printable(job.status)
     note = f"{significant(job.samples_per_second)} ({job.waiting_share:.0%} waiting"

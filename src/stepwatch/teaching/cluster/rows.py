@@ -1,88 +1,59 @@
-"""From a task's saved result to its row of the table, with every field checked on the way.
+"""From a task's saved result to its row of the table, with every field checked on the way."""
 
-The checks are written out since a sweep also runs where msgspec is not installed.
-"""
-
+import math
 import reprlib
-from types import NoneType
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, ValidationError, convert
 
 from stepwatch._core.quantities import check_field
 
-TEXT, COUNT, NUMBER = (str,), (int,), (float, int)
-WORDS: dict[type, str] = {str: "text", int: "a whole number", float: "a number"}
-LARGEST_COUNT = 2**63 - 1  # that a column can hold
-
-# The types that each field may have. One that may be null may also be missing.
-FIELDS: dict[str, tuple[type, ...]] = {
-    "experiment": TEXT,
-    "task": COUNT,
-    "tasks": COUNT,
-    "gres": (*TEXT, *COUNT, NoneType),
-    "status": TEXT,
-    "reason": (*TEXT, NoneType),
-    "launcher": (*TEXT, NoneType),
-    "started": (*NUMBER, NoneType),
-    "ended": (*NUMBER, NoneType),
-}
-SETTINGS: dict[str, tuple[type, ...]] = {
-    "algorithm": (*TEXT, NoneType),
-    "data": (*TEXT, NoneType),
-    "batch_size": (*COUNT, NoneType),
-    "workers": (*COUNT, NoneType),
-    "cores": (*COUNT, NoneType),
-    "device": (*TEXT, NoneType),
-}
+# The limit is what a column can hold. Some tools write every number with a point.
+Count = Annotated[int, Meta(le=2**63 - 1)] | Annotated[float, Meta(multiple_of=1)]
+REQUIRED = {"experiment": str, "task": Count, "tasks": Count, "status": str}
+OPTIONAL = {"reason": str, "launcher": str, "gres": str | Count, "started": float, "ended": float}
+SETTINGS: dict[str, Any] = {"algorithm": str, "data": str, "device": str}
+SETTINGS |= {"batch_size": Count, "workers": Count, "cores": Count}
 
 
 def row_of(saved: dict[str, Any]) -> dict[str, Any]:
-    """Raises a ValueError that names the first field which is missing or wrong."""
-    row = {name: _field(saved, name, types) for name, types in FIELDS.items()}
+    """Return a result's row, or raise a ValueError that names a missing or wrong field."""
+    row = {name: _required(saved, name, kind) for name, kind in REQUIRED.items()}
+    row |= {name: _optional(saved, name, kind) for name, kind in OPTIONAL.items()}
     row["reason"] = row["reason"] or ""
-    finished = row["status"] == "ok"
-    row |= _settings(_section(saved, "settings"), finished)
-    row["hardware"] = _field(_section(saved, "machine"), "hardware", (*TEXT, NoneType))
-
-    metrics = _section(saved, "metrics")
-    if finished:
-        _field(metrics, "samples_per_second", NUMBER)
+    row["hardware"] = _optional(_optional(saved, "machine", dict) or {}, "hardware", str)
+    settings = _optional(saved, "settings", dict) or {}
+    for name, kind in SETTINGS.items():
+        try:
+            row[name] = _optional(settings, name, kind)
+        except ValueError:
+            if row["status"] == "ok":
+                raise
+            # A job that was started with batch_size=many fails, and its own reason says why.
+            value = settings[name]
+            row[name] = value if isinstance(value, str) else reprlib.repr(value)
+    metrics = _optional(saved, "metrics", dict) or {}
+    if row["status"] == "ok":
+        _required(metrics, "samples_per_second", float)
     for name in metrics:
         if name in row or name == "job":
-            raise ValueError(f"the metric `{name}` has the name of another column")
-        value = _field(metrics, name, (*NUMBER, NoneType))
-        row[name] = float("nan") if value is None else value
+            raise ValueError(f"the metric `{name}` has the name of another column. Rename it.")
+        row[name] = math.nan if metrics[name] is None else _required(metrics, name, float)
     return row
 
 
-def _settings(saved: dict[str, Any], finished: bool) -> dict[str, Any]:
-    settings = {}
-    for name, types in SETTINGS.items():
-        try:
-            settings[name] = _field(saved, name, types)
-        except ValueError:
-            if finished:
-                raise
-            # A job that was started with batch_size=many fails, and its own reason says why.
-            value = saved[name]
-            settings[name] = value if isinstance(value, str) else reprlib.repr(value)
-    return settings
+def _optional(section: dict[str, Any], name: str, kind: Any) -> Any:
+    return None if section.get(name) is None else _required(section, name, kind)
 
 
-def _section(saved: dict[str, Any], name: str) -> dict[str, Any]:
-    section = saved.get(name, {})
-    if not isinstance(section, dict):
-        raise ValueError(f"`{name}` is {reprlib.repr(section)}, and must be an object")
-    return section
-
-
-def _field(saved: dict[str, Any], name: str, types: tuple[type, ...]) -> Any:
-    value = saved.get(name)
-    if isinstance(value, float) and value.is_integer() and types[0] is int:
-        value = int(value)  # Some tools write every number with a point.
-    if type(value) not in types:  # and not isinstance, for which True is a whole number
-        found = reprlib.repr(value) if name in saved else "missing"
-        raise ValueError(f"`{name}` is {found}, and must be {WORDS[types[0]]}")
-    if isinstance(value, int) and abs(value) > LARGEST_COUNT:
-        raise ValueError(f"`{name}` is {reprlib.repr(value)}, which is too large")
-    check_field(name, value, name)
+def _required(section: dict[str, Any], name: str, kind: Any) -> Any:
+    if name not in section:
+        raise ValueError(f"`{name}` is missing. Run the job again.")
+    try:
+        value = convert(section[name], kind)
+    except ValidationError as error:
+        found = reprlib.repr(section[name])
+        raise ValueError(f"`{name}` is {found}. {error}. Run the job again.") from None
+    if kind is not dict:  # A section's fields are checked one by one.
+        check_field(name, value, name)
     return value

@@ -1,4 +1,4 @@
-"""One task of a job: train the photo classifier with Lightning, and save what was measured."""
+"""One task of a job: train on its own cores for a set time, and save what was measured."""
 
 import os
 import sys
@@ -12,9 +12,8 @@ import lightning
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 from stepwatch._core.arguments import check_count, check_positive
 from stepwatch._core.packages import require
@@ -23,6 +22,7 @@ from stepwatch.lightning import ThroughputLogger
 from stepwatch.measuring.machine import describe_machine, usable_cores
 from stepwatch.teaching import photos
 from stepwatch.teaching.cluster import results
+from stepwatch.teaching.cluster.script.model import Classifier, fit
 
 WARM_UP = 4
 CHOICES = {
@@ -33,37 +33,19 @@ CHOICES = {
 }
 
 
-class Train(lightning.LightningModule):
-    def __init__(self) -> None:
-        super().__init__()
-        self.model = photos.classifier()
+class InMemoryClassifier(Classifier):
+    """Augments whole batches on the device, since the photos in memory are plain bytes."""
 
     def training_step(self, batch: list[Tensor]) -> Tensor | None:
         images, labels = batch
-        if images.dtype == torch.uint8:  # from memory, and so not yet augmented
-            images = photos.rotated(images / 255)
-        return F.cross_entropy(self.model(images), labels)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=0.003)
+        return super().training_step([photos.rotated(images / 255), labels])
 
 
-class NoOp(Train):
-    """The same loop, loader and copy to the device, with no training."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch: list[Tensor]) -> None:
-        return None
-
-
-class Stopwatch(lightning.Callback):
-    """Trains for so many seconds after the warm-up, together with the job's other tasks."""
+class TimeLimit(lightning.Callback):
+    """Starts together with the job's other tasks, and stops `seconds` after the warm-up."""
 
     def __init__(self, seconds: float, warmup: int, result: Path) -> None:
-        self._seconds, self._left, self._result = seconds, warmup, result
+        self._seconds, self._warmup_left, self._result = seconds, warmup, result
         self._end = float("inf")
 
     def on_train_start(self, *_: Any) -> None:
@@ -73,40 +55,27 @@ class Stopwatch(lightning.Callback):
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
         trainer.should_stop = time.perf_counter() > self._end
-        self._left -= 1
-        if not self._left:
+        self._warmup_left -= 1
+        if self._warmup_left == 0:
             self._end = time.perf_counter() + self._seconds
 
 
-def train(settings: SimpleNamespace, device: torch.device, result: Path) -> dict[str, float]:
+def train(settings: SimpleNamespace, device: str, result: Path) -> dict[str, float]:
+    """Train the sweep script's model, and return the metrics of the whole run."""
     torch.manual_seed(0)
     training, held_out = photos.on_disk()
-    dataset = training if settings.data == "disk" else TensorDataset(*training.in_memory())
-    loader: DataLoader[Any] = DataLoader(
-        dataset,
-        settings.batch_size,
-        shuffle=True,
-        num_workers=settings.workers,
-        persistent_workers=settings.workers > 0,
-        pin_memory=device.type == "cuda",
-    )
-    module = Train() if settings.algorithm == "train" else NoOp()
+    no_op, on_disk = settings.algorithm == "no_op", settings.data == "disk"
+    module = Classifier(no_op) if on_disk or no_op else InMemoryClassifier()
+    dataset = training if on_disk else TensorDataset(*training.in_memory())
     warmup = WARM_UP + 2 * settings.workers  # with the batches that were fetched ahead
     throughput = ThroughputLogger(window=20, warmup=warmup)
-    lightning.Trainer(
-        accelerator=device.type,
-        devices=1,
-        # Under Slurm, Lightning would take a job's packed tasks for the ranks of one DDP run.
-        plugins=[LightningEnvironment()],
-        callbacks=[throughput, Stopwatch(settings.seconds, warmup, result)],
-        logger=_logger(settings, result),
-        max_epochs=-1,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-    ).fit(module, loader)
+    callbacks = [throughput, TimeLimit(settings.seconds, warmup, result)]
+    logger = _logger(settings, result)
+    config = SimpleNamespace(**vars(settings) | {"device": device})
+    fit(module, dataset, config, callbacks=callbacks, logger=logger, max_epochs=-1)
 
     metrics = results.over_windows(throughput.history)
-    if settings.algorithm == "train":
+    if not no_op:
         images, labels = held_out.in_memory()
         metrics["held_out_loss"] = F.cross_entropy(module.cpu().model(images / 255), labels).item()
     return metrics
@@ -115,27 +84,32 @@ def train(settings: SimpleNamespace, device: torch.device, result: Path) -> dict
 def main(result: Path) -> None:
     saved = results.read(result)
     settings = SimpleNamespace(**saved["settings"])
-    wants_gpu = settings.device == "cuda" or (
-        settings.device == "auto" and torch.cuda.is_available()
-    )
-    device = torch.device("cuda" if wants_gpu and torch.cuda.is_available() else "cpu")
-    results.update(result, machine=_machine(device))
+    device = "cuda" if settings.device in ("auto", "cuda") and torch.cuda.is_available() else "cpu"
+    _save_machine(result, device)  # so that a task which fails still names its hardware
     _check(settings)
     # Without task affinity, Slurm lets a job see cores that it was not given.
     share = int(os.environ.get("SLURM_CPUS_PER_TASK", max(1, usable_cores() // saved["tasks"])))
-    if settings.cores and settings.cores > (most := min(share, usable_cores())):
-        raise ValueError(f"cores={settings.cores} was asked for, and this task has only {most}.")
     torch.set_num_threads(min(torch.get_num_threads(), share))
-    cpus = affinity.own_cpus()
-    if settings.cores and cpus is None and settings.cores != share:
-        raise ValueError("This system cannot pin a process to some cores. Leave cores=null.")
-    first = saved["task"] * share if cpus and len(cpus) >= saved["tasks"] * share else 0
-    with affinity.only_on(
-        cpus[first : first + settings.cores] if cpus and settings.cores else None
-    ):
-        results.update(result, machine=_machine(device))
+    with affinity.only_on(_cpus_to_pin(settings.cores, share, saved["task"], saved["tasks"])):
+        _save_machine(result, device)
         metrics = train(settings, device, result)
     results.update(result, metrics=metrics, status="ok", reason="")
+
+
+def _cpus_to_pin(cores: int | None, share: int, task: int, tasks: int) -> list[int] | None:
+    """Return `cores` CPUs from this task's share of the job's, or None to leave it unpinned."""
+    if cores is None:
+        return None
+    if cores > (most := min(share, usable_cores())):
+        raise ValueError(f"cores={cores} was asked for, and this task has only {most}.")
+    cpus = affinity.own_cpus()
+    if cpus is None:
+        if cores != share:
+            raise ValueError("This system cannot pin a process to some cores. Leave cores=null.")
+        return None
+    # A task that sees fewer CPUs than the whole job's has been confined to its own by Slurm.
+    first = task * share if len(cpus) >= tasks * share else 0
+    return cpus[first : first + cores]
 
 
 def _check(settings: SimpleNamespace) -> None:
@@ -150,9 +124,9 @@ def _check(settings: SimpleNamespace) -> None:
         raise ValueError("device=cuda, but this job has no GPU. On Slurm, set hydra.launcher.gres.")
 
 
-def _machine(device: torch.device) -> dict[str, Any]:
-    machine = describe_machine(device)
-    return asdict(machine) | {"hardware": machine.hardware}
+def _save_machine(result: Path, device: str) -> None:
+    machine = describe_machine(torch.device(device))
+    results.update(result, machine=asdict(machine) | {"hardware": machine.hardware})
 
 
 def _logger(settings: SimpleNamespace, result: Path) -> Logger:
