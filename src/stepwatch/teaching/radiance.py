@@ -73,8 +73,8 @@ def composite(outputs: Tensor) -> Tensor:
     colours, log_densities = outputs.split([3, 1], dim=2)
     # The limits keep gradients from becoming denormal, which would slow only a plain backward pass.
     depths = log_densities.clamp(-12, 8).exp() * (RAY_LENGTH / outputs.shape[1])
-    transmittance = F.pad(depths.cumsum(1), (0, 0, 1, 0)).clamp(max=20).neg().exp()
-    return transmittance[:, -1] - (transmittance.diff(dim=1) * colours.sigmoid()).sum(1)
+    transmittance: Tensor = F.pad(depths.cumsum(1), (0, 0, 1, 0)).clamp(max=20).neg().exp()
+    return torch.sub(transmittance[:, -1], (transmittance.diff(dim=1) * colours.sigmoid()).sum(1))
 
 
 def render(model: nn.Module, rays: Tensor, count: int, jitter: bool = True) -> Tensor:
