@@ -21,9 +21,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from book._tools.cells import load_cells
 from book._tools.checkout import ROOT, find_chapters
 from book._tools.evidence.notebook import Notebook
+from stepwatch.teaching.ranks import run_on_ranks
 
 WORDS, WIDTH, LENGTH, IGNORED = 16, 8, 6, -100
 BATCH_SIZES = [1, 2, 3, 5, 6, 7, 8]
@@ -306,7 +306,7 @@ def on_ranks():
         dist.init_process_group("gloo", os.environ["INIT_METHOD"], rank=rank, world_size=2)
         return {name: function(*arguments) for name, (function, *arguments) in cases.items()}
 
-    results = load_cells("16", "run-on-ranks").run_on_ranks(run_cases, ranks=2)
+    results = run_on_ranks(run_cases, ranks=2)
     return {name: [each[name] for each in results] for name in cases}
 
 

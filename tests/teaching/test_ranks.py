@@ -8,9 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from book._tools.cells import load_cells
-
-run_on_ranks = load_cells("16", "run-on-ranks").run_on_ranks
+from stepwatch.teaching.ranks import run_on_ranks
 
 
 def test_ranks_that_take_too_long_are_stopped_and_named():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import stepwatch as sw
-from book._tools.cells import load_cells
+from stepwatch.teaching.ranks import run_on_ranks
 from stepwatch.techniques.mining import sampler as module
 
 
@@ -144,7 +144,6 @@ def scores_under_ddp():
 
 @pytest.mark.integration
 def test_each_rank_keeps_its_own_scores():
-    run_on_ranks = load_cells("16", "run-on-ranks").run_on_ranks
     assert run_on_ranks(scores_under_ddp, 2) == [[1, 1], [2, 2]]
 
 

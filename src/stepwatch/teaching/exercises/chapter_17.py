@@ -1,0 +1,49 @@
+"""The judges of the exercises in "A transformer, end to end"."""
+
+import math
+import random
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+
+def judge_token_batches(token_batches: Callable[..., list[list[int]]]) -> str | None:
+    budget, rng = 1024, random.Random(0)
+    lengths = [min(256, 8 + int(rng.expovariate(1 / 50))) for _ in range(1000)]
+    batches = [batch for batch in token_batches(list(lengths), budget) if len(batch)]
+    if sorted(chain(*batches)) != list(range(len(lengths))):
+        return "Each text's index should be in exactly one batch."
+    positions = [len(batch) * max(lengths[index] for index in batch) for batch in batches]
+    if max(positions) > budget:
+        return f"A batch has {max(positions)} positions, over the budget. Its padding counts too."
+    padding = 1 - sum(lengths) / sum(positions)
+    if padding > 0.2:
+        return f"{padding:.0%} of the positions are padding. Put texts of like length together."
+    if sum(positions) <= len(batches) * budget / 2:
+        return "The batches are under half full. Those of short texts can hold many more."
+    return None
+
+
+def judge_best_change(best_change: Callable[..., object]) -> str | None:
+    shares = {"matmuls": 0.5, "attention": 0.4, "loading": 0.1}
+    answer = best_change(shares, {"matmuls": 1.25, "attention": 2, "loading": 100})
+    if not isinstance(answer, tuple | list) or len(answer) != 2:
+        return 'Return a name and a number, such as "matmuls", 1.1.'
+    part, gain = answer
+    if part != "attention":
+        return f"Another part than {part} saves more time. Use its share and its speed-up."
+    if gain < 1:
+        return (
+            "The part is right, but that is no speed-up. Divide the step's old time by its new one."
+        )
+    if math.isclose(gain, 2):
+        return "That is the part's own speed-up. The rest of the step is as slow as ever."
+    if not math.isclose(gain, 1.25):
+        return f"The part is right, but not the gain of {gain:g}. Only that part's time shrinks."
+    return None
+
+
+JUDGES: dict[str, Callable[[Any], str | None]] = {
+    "token-batches": judge_token_batches,
+    "best-change": judge_best_change,
+}
