@@ -38,13 +38,13 @@ def chapter(number):
 
 
 def cell(number, id):
-    [source] = [it.source for it in chapter(number).code_cells if it.id == id]
+    [source] = [cell.source for cell in chapter(number).code_cells if cell.id == id]
     return source
 
 
 def block(page, words):
     """The one block of Python on a page that has these words."""
-    [code] = [it for it in re.findall(r"```python\n(.*?)```", page, re.S) if words in it]
+    [code] = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if words in code]
     return code
 
 
@@ -239,7 +239,7 @@ def share_held(model):
     def count(weight):
         return (weight.to_local() if isinstance(weight, DTensor) else weight).numel()
 
-    return sum(map(count, model.parameters())) / sum(it.numel() for it in model.parameters())
+    return sum(map(count, model.parameters())) / sum(w.numel() for w in model.parameters())
 
 
 def shard_by_the_cell(code):
@@ -269,7 +269,7 @@ def train_by_the_script(script, recipe, on_meta=False):
 
     def gathered_loss():
         plain = Tiny()
-        plain.load_state_dict({name: it.full_tensor() for name, it in model.state_dict().items()})
+        plain.load_state_dict({name: w.full_tensor() for name, w in model.state_dict().items()})
         return mean_loss(plain(tokens), tokens).item()
 
     tokens = texts(64)

@@ -100,24 +100,22 @@ def test_an_unknown_size_is_refused(start_on):
         start_on(None, STEPWATCH_SIZE="t4")
 
 
-def statements_of(number, cell):
+def model_sizes(number, chapter):
+    """The layers, width, vocabulary, batch size and length that a chapter's first cell sets."""
     [path] = find_chapters(ROOT, [number])
-    [source] = [it.source for it in Notebook.read(path).code_cells if it.id == cell]
-    return ast.parse(source).body
-
-
-def reckoned_peak(number, chapter):
-    """The bytes of one training step of a chapter's GPT-2, by chapter 13's formula."""
     [sizes] = [
         statement.value
-        for statement in statements_of(number, "start")
+        for statement in ast.parse(Notebook.read(path).code["start"]).body
         if "VOCABULARY" in ast.unparse(statement).partition("= chapter.size(")[0]
     ]
-    names = {"chapter": chapter, "ON_GPUS": True, "ON_A_CPU": None}
-    layers, width, vocabulary, batch_size, length = eval(ast.unparse(sizes), names)
-    exec(ast.unparse(statements_of("13", "predict-the-peak")[0]), names)
+    return eval(ast.unparse(sizes), {"chapter": chapter, "ON_GPUS": True, "ON_A_CPU": None})
+
+
+def peak_bytes(layers, width, vocabulary, batch_size, length):
+    """The peak of one training step of a GPT-2, by the formula that chapter 13 measures."""
     parameters = 12 * width**2 * layers + width * vocabulary
-    return names["predicted_peak"](parameters, layers, width, vocabulary, batch_size * length)
+    activations = batch_size * length * (28 * width * layers + 3 * vocabulary)
+    return 4 * max(3 * parameters + activations, 5 * parameters)
 
 
 @pytest.mark.parametrize("number", ["06", "13", "14", "15", "16"])
@@ -128,7 +126,7 @@ def test_a_step_leaves_a_quarter_of_its_smallest_card_free(start_on, number, gpu
     # The quarter is for the chapter's other tensors, for CUDA itself, and for fragmentation.
     chapter = start_on(gpu)
     assert chapter.size_name == size
-    assert reckoned_peak(number, chapter) <= 0.75 * gpu[1] * 1e9
+    assert peak_bytes(*model_sizes(number, chapter)) <= 0.75 * gpu[1] * 1e9
 
 
 @pytest.mark.cuda
