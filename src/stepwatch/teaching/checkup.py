@@ -1,6 +1,6 @@
 """`stepwatch check`: what this machine has, what it lacks, and which experiments it can run.
 
-It has to work where torch is missing or broken, so it imports that late.
+It has to work where torch is missing or broken, so each function imports torch for itself.
 """
 
 import importlib
@@ -16,7 +16,7 @@ from stepwatch.teaching.contents import BASICS, CHAPTERS, DATA, Needs
 from stepwatch.teaching.runtime import pip_line
 
 MODULES = list(dict.fromkeys(module for needs in CHAPTERS.values() for module in needs.modules))
-# With no GPU, the line about "cuda" covers these.
+# With no GPU, a chapter's note on "cuda" makes its notes on these needless.
 GPU_FEATURES = ("triton", "nvml", "tensor-cores", "tf32")
 # An estimate of the most that a chapter takes.
 GPU_BYTES = 12 * 10**9
@@ -29,10 +29,10 @@ VARIABLES = {
 
 @dataclass
 class Checkup:
-    """What was found.
+    """What was found out about this machine.
 
-    Of the `unusable` modules, a notebook can add those that are only `absent`. `scopes` holds the
-    hardware that is present, and `failure` says why no chapter can start.
+    `unusable` modules are absent, too old or broken, and a notebook can add the `absent` ones.
+    `scopes` names the hardware that is present, and `failure` says why no chapter can start.
     """
 
     facts: list[tuple[str, str]] = field(default_factory=list)
@@ -43,43 +43,42 @@ class Checkup:
     failure: str | None = None
 
     def outlook(self, needs: Needs) -> tuple[str, str]:
-        """Whether the chapter runs, and what it does differently."""
+        """Return whether a chapter runs, and what it lacks or does differently."""
         lacking = [module for module in needs.modules if module in self.unusable]
         names = ", ".join(map(packages.install_name, lacking))
         if not set(lacking) <= set(self.absent):
             return "no", f"needs {names}"
         if old := packages.too_old(needs.newer, needs.newer):
-            return "no", "needs " + ", ".join(packages.requirement(it, needs.newer) for it in old)
+            return "no", "needs " + ", ".join(packages.requirement(m, needs.newer) for m in old)
         if self.failure:
             return "no", self.failure
         if sys.platform == "win32" and not needs.windows:
             return "no", "needs Linux or macOS; use WSL or Colab"
         if lacking:
             return "not yet", f"its first cell adds {names}"
-        covered = () if "cuda" in self.scopes else GPU_FEATURES
-        losses = [
-            it for scope, it in needs.without.items() if scope not in {*self.scopes, *covered}
-        ]
+        no_remark = self.scopes if "cuda" in self.scopes else {*self.scopes, *GPU_FEATURES}
+        losses = [loss for scope, loss in needs.without.items() if scope not in no_remark]
         return ("in part", "; ".join(losses)) if losses else ("in full", "")
+
+    def count(self, *answers: str) -> int:
+        """Return how many chapters have one of these outlooks."""
+        return len([needs for needs in CHAPTERS.values() if self.outlook(needs)[0] in answers])
 
     @property
     def running(self) -> int:
-        return self._count("in full", "in part")
-
-    def _count(self, *answers: str) -> int:
-        return sum(self.outlook(needs)[0] in answers for needs in CHAPTERS.values())
+        return self.count("in full", "in part")
 
     def __str__(self) -> str:
+        facts = [display.wrapped(f"{name:10}{fact}", " " * 10) for name, fact in self.facts]
         chapters = [("", "Chapter", "Runs", "")]
         for number, needs in enumerate(CHAPTERS.values(), 1):
             chapters.append((f"{number:2}", needs.title, *self.outlook(needs)))
-        facts = [display.wrapped(f"{name:10}{fact}", " " * 10) for name, fact in self.facts]
-        advice = [_item(*line.split("\n")) for line in self.advice]
-        parts = ["\n".join(facts), display.text_table(chapters), "\n".join(advice)]
-        later = self._count("not yet")
-        more = f" now, and {later} more with a network" if later else ""
-        parts.append(f"This machine can run {self.running} of the {len(CHAPTERS)} chapters{more}.")
-        return "\n\n".join(filter(None, parts))
+        summary = f"This machine can run {self.running} of the {len(CHAPTERS)} chapters"
+        if later := self.count("not yet"):
+            summary += f" now, and {later} more with a network"
+        advice = "\n".join(map(_bullet, self.advice))
+        parts = ["\n".join(facts), display.text_table(chapters), advice, f"{summary}."]
+        return "\n\n".join(part for part in parts if part)
 
 
 def check_machine() -> Checkup:
@@ -95,33 +94,29 @@ def check_machine() -> Checkup:
     return found
 
 
-def _item(advice: str, *commands: str) -> str:
-    """A command stays on one line, to be copied."""
-    return "\n    ".join([display.wrapped(f"- {advice}", "  "), *commands])
+def _bullet(advice: str) -> str:
+    """Wrap the advice's first line. Any others are commands, and stay whole to be copied."""
+    sentence, *commands = advice.split("\n")
+    return "\n    ".join([display.wrapped(f"- {sentence}", "  "), *commands])
 
 
 def _check_packages(found: Checkup) -> None:
-    absent, old = packages.missing(MODULES), packages.too_old(MODULES)
-    found.unusable = [module for module in MODULES if module in absent + old]
-    found.absent = absent
-    present = [module for module in MODULES if module not in absent]
-    versions = (
-        f"{packages.install_name(m)} {packages.version_of(m) or ''}".strip() for m in present
-    )
-    found.facts.append(("Packages", ", ".join(versions) or "none"))
+    found.absent, old = packages.missing(MODULES), packages.too_old(MODULES)
+    found.unusable = [module for module in MODULES if module in found.absent or module in old]
+    present = [module for module in MODULES if module not in found.absent]
+    versions = [f"{packages.install_name(m)} {packages.version_of(m) or ''}" for m in present]
+    found.facts.append(("Packages", ", ".join(map(str.strip, versions)) or "none"))
     if found.unusable:
-        found.advice.append(
-            f"Some packages are missing or too old. Run:\n{pip_line(found.unusable)}"
-        )
+        command = pip_line(found.unusable)
+        found.advice.append(f"Some packages are missing or too old. Run:\n{command}")
     for module in (*BASICS, *DATA, "msgspec"):  # Lightning would take as long as all of these.
         try:
             if module not in found.unusable:
                 importlib.import_module(module)
         except Exception as error:  # A broken installation can raise anything.
             found.unusable.append(module)
-            found.advice.append(
-                f"Importing {module} failed: {_first_line(error)}. Install it again."
-            )
+            reason = _first_line(error)
+            found.advice.append(f"Importing {module} failed: {reason}. Install it again.")
     if packages.missing(["ipykernel"]):
         found.advice.append("To open the notebooks here, run:\npip install jupyterlab")
 
@@ -130,7 +125,7 @@ def _check_hardware(found: Checkup) -> None:
     import torch
 
     from stepwatch.measuring import machine, memory
-    from stepwatch.teaching import chapter, claims, compiler
+    from stepwatch.teaching import chapter, claims
     from stepwatch.techniques.precision import support
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -141,7 +136,8 @@ def _check_hardware(found: Checkup) -> None:
         _check_gpu(found)
     else:
         found.facts.append(("GPU", "none that the chapters can use"))
-        found.advice += _why_no_gpu()
+        if reason := _why_no_gpu():
+            found.advice.append(reason)
     if found.failure:
         return
     formats = (f"{name} {support.support_of(name, device)}" for name in ("tf32", "fp16", "bf16"))
@@ -149,14 +145,12 @@ def _check_hardware(found: Checkup) -> None:
     size = chapter.SIZES[chapter.size_suited_to(device)]
     found.facts.append(("Size", f"the chapters' {size} size suits this machine"))
     found.scopes = {scope for scope in claims.SCOPES if claims.has(scope)}
-    if device.type == "cuda" and (reason := compiler.why_no_triton()):
-        found.advice.append(reason)
-    if device.type == "cuda" and packages.missing(["pynvml"]):
-        found.advice.append(f"To read an NVIDIA GPU's utilisation, run:\n{pip_line(['pynvml'])}")
 
 
 def _check_gpu(found: Checkup) -> None:
     import torch
+
+    from stepwatch.teaching.compiler import why_no_triton
 
     try:
         # A build that is too new for the card finds it, and fails at its first kernel.
@@ -177,24 +171,25 @@ def _check_gpu(found: Checkup) -> None:
             f"The largest experiments may need {GPU_BYTES // 10**9} GB of the GPU's memory. If one "
             "runs out, close other notebooks, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
         )
+    if reason := why_no_triton():
+        found.advice.append(reason)
+    if packages.missing(["pynvml"]):
+        found.advice.append(f"To read an NVIDIA GPU's utilisation, run:\n{pip_line(['pynvml'])}")
 
 
-def _why_no_gpu() -> list[str]:
+def _why_no_gpu() -> str | None:
     import torch
 
+    has_driver, cuda = shutil.which("nvidia-smi"), torch.version.cuda
     if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return ["CUDA_VISIBLE_DEVICES is set, and may be hiding a GPU."]
-    if shutil.which("nvidia-smi"):
-        if torch.version.cuda is None:
-            return [
-                "NVIDIA's driver is here, but this torch is built for CPUs. Install a CUDA build."
-            ]
-        return [
-            f"torch cannot reach a GPU. Does nvidia-smi list one, for CUDA {torch.version.cuda}?"
-        ]
+        return "CUDA_VISIBLE_DEVICES is set, and may be hiding a GPU."
+    if has_driver and cuda is None:
+        return "NVIDIA's driver is here, but this torch is built for CPUs. Install a CUDA build."
+    if has_driver:
+        return f"torch cannot reach a GPU. Does nvidia-smi list one, for CUDA {cuda}?"
     if "COLAB_RELEASE_TAG" in os.environ:
-        return ["For a GPU, choose Runtime > Change runtime type."]
-    return []
+        return "For a GPU, choose Runtime > Change runtime type."
+    return None
 
 
 def _first_line(error: Exception) -> str:

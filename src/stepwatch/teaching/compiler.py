@@ -7,7 +7,7 @@ OLDEST_CAPABILITY = (7, 0)
 
 
 def why_no_triton() -> str | None:
-    """What keeps Triton from working on this machine's GPU, or None if it works."""
+    """Return what keeps Triton from working on this machine's GPU, or None if it works."""
     # Triton's driver starts on a card that is too old, so ask the card first.
     major, minor = torch.cuda.get_device_capability()
     if (major, minor) < OLDEST_CAPABILITY and not torch.version.hip:
