@@ -474,10 +474,11 @@ def test_rare_branches_on_host_state_are_refused_before_they_are_taken(device, k
 
 
 def test_a_mined_step_is_captured_when_its_check_comes_back_late(device, monkeypatch):
-    from stepwatch.techniques.mining.refusals import Agreement
+    from stepwatch.techniques.mining.verification import Agreement
 
-    settle, asked = Agreement.settle, itertools.count()
-    monkeypatch.setattr(Agreement, "settle", lambda self: settle(self) if next(asked) else None)
+    is_ready = Agreement.is_ready
+    asked = itertools.count()
+    monkeypatch.setattr(Agreement, "is_ready", lambda self: next(asked) > 0 and is_ready(self))
     run = Run(device, lambda: sw.mine_hard_samples(mlp(3, 8, 2)))
     graphed = run.graph()
     for _ in range(3):

@@ -13,12 +13,12 @@ class Backend(Protocol):
     """What a stand-in for CUDA graphs has to provide."""
 
     def aside(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, work goes where the capture's will, in order with the work around the block."""
+        """Run a block on the capture's side stream, in order with the work before and after it."""
 
     def capture(
         self, run: Callable[[], Any], generators: Sequence[torch.Generator]
     ) -> tuple[Callable[[], None], Any]:
-        """Record ``run`` without effect. Returns the replay, and the outputs that it fills."""
+        """Record `run` without running it. Return the replay, and the outputs that it fills."""
 
 
 class CudaGraphs:
@@ -45,11 +45,12 @@ class CudaGraphs:
         # "thread_local" lets a DataLoader's pin-memory thread carry on. The outer block puts the
         # current stream back, which torch.cuda.graph does not do after a failure.
         capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        with contextlib.ExitStack() as undo:
-            # If the garbage collector freed an older graph during a capture, CUDA would abort it.
-            if gc.isenabled():
-                undo.callback(gc.enable)
-            gc.disable()
+        # If the garbage collector freed an older graph during a capture, CUDA would abort it.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
             with self.aside(), capturing:
-                outputs = run()
-        return graph.replay, outputs
+                return graph.replay, run()
+        finally:
+            if was_collecting:
+                gc.enable()

@@ -1,4 +1,4 @@
-"""Places that hold a Python value. A replay cannot see one change, so we look for that."""
+"""Guards on the Python values and hooks that a step uses, since a replay ignores any change."""
 
 import array
 import copy
@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from stepwatch._torch.hooks import Registry, hooks_ever_added
-from stepwatch.techniques.graphs.rehearsal import PLAIN
+from stepwatch.techniques.graphs.rehearsal import SCALARS
 
 MISSING = object()
 MAPPINGS = (dict, UserDict)
@@ -26,9 +26,9 @@ PUT_IT_BACK = (
 
 
 class Slot:
-    """A variable, an attribute or an entry of a dict, and what it held when it was noted.
+    """A variable, an attribute or an entry of a container, with the `value` last seen there.
 
-    `matters` is asked after the capture, and says whether a later change would concern a replay.
+    `needs_guard` is called after the capture, and says whether to check this before each replay.
     """
 
     def __init__(
@@ -36,14 +36,16 @@ class Slot:
         name: str,
         read: Callable[[], Any],
         write: Callable[[Any], object] = lambda value: None,
-        matters: Callable[[], bool] = lambda: True,
+        needs_guard: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.name, self.read, self.write, self.matters = name, read, write, matters
-        self.note()
+        self.name, self.read, self.write, self.needs_guard = name, read, write, needs_guard
+        self.remember()
 
-    def note(self) -> None:
+    def remember(self) -> None:
         self.value = self.read()
-        self.address = _address_of(self.value)
+        # A tensor can be given other memory, as by `.data = ...`, and stay the same object.
+        has_address = isinstance(self.value, Tensor) and not self.value.is_sparse
+        self.address = self.value.data_ptr() if has_address else None
 
     def changed(self) -> bool:
         now = self.read()
@@ -51,12 +53,11 @@ class Slot:
             return self.address is not None and now.data_ptr() != self.address
         return not (is_plain(self.value) and is_plain(now) and now == self.value)
 
-    def is_state_of_the_step(self) -> bool:
-        """Asked after the warm-up: whether the step changed it in a way that no replay could."""
+    def is_python_state(self) -> bool:
+        """Return whether the warm-up changed a Python value here, which no replay could do."""
         return self.changed() and is_plain(self.read())
 
-    def complaint(self) -> str:
-        """What to say when it has changed since the capture."""
+    def describe_change(self) -> str:
         if is_plain(self.value):
             return (
                 f"{self.name} was {reprlib.repr(self.value)} at the capture and is now "
@@ -82,11 +83,11 @@ class Contents(Slot):
         except (RuntimeError, ValueError):  # A tensor or an array has taken a number's place.
             return True
 
-    def is_state_of_the_step(self) -> bool:
-        # One that grows is a log. If the step used what it adds, its operators would differ.
+    def is_python_state(self) -> bool:
+        # A container that grows is a log. If the step used the additions, its operators would vary.
         return self.changed() and len(self._copy()) == len(self.value)
 
-    def complaint(self) -> str:
+    def describe_change(self) -> str:
         return (
             f"{self.name} holds other values than at the capture, which a replay would ignore. "
             f"{PUT_IT_BACK}"
@@ -114,15 +115,15 @@ class Members(Slot):
 
     def __init__(self, name: str, read: Callable[[], Any], entries: list[Slot]) -> None:
         # Where the step fills in the entries, the container holds its results and no settings.
-        super().__init__(name, read, matters=lambda: not any(each.changed() for each in entries))
+        super().__init__(name, read, needs_guard=lambda: not any(map(Slot.changed, entries)))
 
     def changed(self) -> bool:
         return bool(self.read() != self.value)
 
-    def is_state_of_the_step(self) -> bool:
+    def is_python_state(self) -> bool:
         return False
 
-    def complaint(self) -> str:
+    def describe_change(self) -> str:
         return (
             f"{self.name} has gained or lost entries since the capture, which a replay would "
             f"ignore. {PUT_IT_BACK}"
@@ -130,22 +131,22 @@ class Members(Slot):
 
 
 class Hooks:
-    """The hooks that a capture recorded the work of. `names` says whose each registry is."""
+    """Guards the hooks that were present at the capture. `owners` names each registry's owner."""
 
-    def __init__(self, names: dict[Registry, str]) -> None:
-        self._names = names
-        self._captured = {registry: hooks_in(registry) for registry in names}
+    def __init__(self, owners: dict[Registry, str]) -> None:
+        self._owners = owners
+        self._captured = {registry: hooks_in(registry) for registry in owners}
         self._occupied = [registry for registry, hooks in self._captured.items() if hooks]
         self._added = hooks_ever_added()
 
     def check(self) -> None:
-        # While no hook is registered anywhere, the empty registries stay empty.
+        # Unless a hook has been added somewhere, the empty registries are still empty.
         added = hooks_ever_added()
         suspects: Iterable[Registry] = self._occupied if added == self._added else self._captured
         for registry in suspects:
             if hooks_in(registry) != self._captured[registry]:
                 raise RuntimeError(
-                    f"A hook on {self._names[registry]} has been added or removed since the "
+                    f"A hook on {self._owners[registry]} has been added or removed since the "
                     "capture, which a replay would ignore. Undo that, or call reset() to capture "
                     "again."
                 )
@@ -153,24 +154,21 @@ class Hooks:
 
 
 def hooks_in(registry: Registry) -> list[Callable[..., Any]]:
-    """Without those through which stepwatch watches a run, which change no result."""
-    return [hook for hook in registry.hooks() if not _only_watches(hook)]
+    """Return a registry's hooks, without those of stepwatch's profiler, which change no result."""
+    return [hook for hook in registry.hooks() if not _is_profilers(hook)]
 
 
-def _only_watches(hook: Callable[..., Any]) -> bool:
+def _is_profilers(hook: Callable[..., Any]) -> bool:
     module = str(getattr(hook.func if isinstance(hook, partial) else hook, "__module__", ""))
     return module.startswith("stepwatch.") and not module.startswith("stepwatch.techniques.")
 
 
-def attribute(owner: object, key: str, name: str) -> Slot:
+def attribute_slot(owner: object, key: str, name: str) -> Slot:
     return Slot(name, partial(getattr, owner, key, MISSING), partial(setattr, owner, key))
 
 
 def is_plain(value: object) -> bool:
+    """Return whether a value is a number, a string or the like, or a tuple of those."""
     if isinstance(value, tuple):
         return all(map(is_plain, value))
-    return isinstance(value, (*PLAIN, np.generic))
-
-
-def _address_of(value: object) -> int | None:
-    return value.data_ptr() if isinstance(value, Tensor) and not value.is_sparse else None
+    return isinstance(value, (*SCALARS, np.generic))

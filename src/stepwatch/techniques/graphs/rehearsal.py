@@ -14,17 +14,17 @@ from stepwatch._torch.generators import identity_of
 from stepwatch._torch.operators import OperatorWatcher, memory_of
 from stepwatch._torch.trees import tensors_in
 
-PLAIN = (bool, int, float, complex, str, torch.dtype, type(None))
+SCALARS = (bool, int, float, complex, str, torch.dtype, type(None))
 
 
 @dataclass(frozen=True)
 class Operation:
-    """One operator call. `older` says which tensors from before the run it used."""
+    """One operator call. `places` locates each argument that existed before the run."""
 
     name: str
     constants: str
     shapes: tuple[torch.Size, ...]
-    older: tuple[tuple[int, int] | None, ...]
+    places: tuple[tuple[int, int] | None, ...]
     lines: tuple[Line, Line | None]
 
 
@@ -41,7 +41,7 @@ class Undo:
             self._saved[memory_of(tensor)] = whole, whole.clone()
 
     def restore(self) -> None:
-        """In place, since a graph holds the addresses."""
+        """Put the saved values back in place, since a graph holds the addresses."""
         for whole, values in self._saved.values():
             whole.copy_(values)
 
@@ -53,7 +53,8 @@ class Rehearsal(OperatorWatcher):
         super().__init__()
         self.runs: list[list[Operation]] = []
         self.generators: dict[int, tuple[torch.Generator, Tensor]] = {}
-        self.older: dict[int, Tensor] = {}  # held, so that no new tensor takes one's number
+        # The tensors that a run used and did not make. Held, so that none's memory is reused.
+        self.existing: dict[int, Tensor] = {}
         self._device, self._undo = device, Undo()
         self._made: set[int] = set()
 
@@ -62,6 +63,9 @@ class Rehearsal(OperatorWatcher):
         self._made = set()
         with self:
             return step()
+
+    def has_used(self, tensor: Tensor) -> bool:
+        return memory_of(tensor) in self.existing
 
     def undo(self) -> None:
         self._undo.restore()
@@ -72,36 +76,28 @@ class Rehearsal(OperatorWatcher):
         name = operators.name_of(operator)
         arguments = operators.named_arguments(operator, args, kwargs)
         given, layout = trees.taken_apart(arguments)
-        constants: list[object] = [leaf for leaf in layout.leaves if isinstance(leaf, PLAIN)]
+        constants: list[object] = [leaf for leaf in layout.leaves if isinstance(leaf, SCALARS)]
         if name == "lift_fresh":  # Python data that has just become a tensor
             self._made.add(memory_of(given[0]))
             constants.append(given[0].tolist() if given[0].is_cpu else None)
-        older = {memory_of(each): each for each in given if memory_of(each) not in self._made}
-        self.older |= older
-        changed = [
-            each for each in operators.written_by(operator, arguments) if memory_of(each) in older
-        ]
-        for tensor in changed:
+        existing = {memory_of(t): t for t in given if memory_of(t) not in self._made}
+        self.existing |= existing
+        written = [t for t in operators.written_by(operator, arguments) if memory_of(t) in existing]
+        for tensor in written:
             self._undo.save(tensor)
         if (generator := arguments.get("generator")) is not None:
             self.generators.setdefault(identity_of(generator), (generator, generator.get_state()))
 
         result = operator(*args, **kwargs)
-        made = [each for each in tensors_in(result) if memory_of(each) not in older]
+        made = [tensor for tensor in tensors_in(result) if memory_of(tensor) not in existing]
         self._made.update(map(memory_of, made))
-        self._check_device(
-            changed or (made[:1] if operators.is_random(operator, arguments) else [])
-        )
-        places = [
-            (memory_of(each), int(each.storage_offset()))
-            if each.layout == torch.strided
-            else (id(each), 0)
-            for each in given
-        ]
-        used = tuple(place if place[0] in older else None for place in places)
-        shapes = tuple(each.shape for each in given)
+        self._check_device(written)
+        if not written and operators.is_random(operator, arguments):
+            self._check_device(made[:1])  # Further results, such as a seed, may be on the host.
         if name not in ("detach", "alias"):  # Autograd makes more or fewer, by who holds a tensor.
-            self.runs[-1].append(Operation(name, repr(constants), shapes, used, lines_to_blame()))
+            places = tuple(_place_of(t) if memory_of(t) in existing else None for t in given)
+            shapes = tuple(tensor.shape for tensor in given)
+            self.runs[-1].append(Operation(name, repr(constants), shapes, places, lines_to_blame()))
         return result
 
     def _check_device(self, tensors: list[Tensor]) -> None:
@@ -114,11 +110,15 @@ class Rehearsal(OperatorWatcher):
                 )
 
     def check_repeats(self) -> None:
-        """Raise unless every run made the same calls as the last, on the same older tensors."""
+        """Raise unless every run made the same calls as the last, on the same existing tensors."""
         for run in self.runs[:-1]:
             for one, other in zip_longest(run, self.runs[-1]):
                 if problem := _difference(one, other):
                     raise RuntimeError(f"{quoted(*(other or one).lines)} {problem}")
+
+
+def _place_of(tensor: Tensor) -> tuple[int, int]:
+    return memory_of(tensor), int(tensor.storage_offset()) if tensor.layout == torch.strided else 0
 
 
 def _difference(one: Operation | None, other: Operation | None) -> str | None:
@@ -132,7 +132,7 @@ def _difference(one: Operation | None, other: Operation | None) -> str | None:
             f"gives {one.name} a Python value that changes from one call to the next, and a replay "
             "would freeze it. Keep it in a tensor on the device, and change that in place."
         )
-    if one.older != other.older:
+    if one.places != other.places:
         return (
             "uses a different tensor at each call, and a replay would always read the same one. "
             "Update it in place (`total += x`, not `total = total + x`), or pass it as an argument."

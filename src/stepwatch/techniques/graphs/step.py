@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from stepwatch._core.display import without_warning
 from stepwatch._torch import trees
 from stepwatch.techniques.graphs.backend import Backend, CudaGraphs
-from stepwatch.techniques.graphs.capture import Capture, kept
-from stepwatch.techniques.graphs.requirements import EarlierGraphs, check_optimizer, parameters_of
+from stepwatch.techniques.graphs.capture import Capture, detached_copies
+from stepwatch.techniques.graphs.requirements import EarlierGraphs, check_optimizers, parameters_of
 
 OTHER_SHAPES = ("eager", "error")
-NOT_CAPTURED = "This instance was constructed with capturable=True"
+# How an optimizer with capturable=True warns when it runs eagerly, which here is intended.
+EAGER_WARNING = "This instance was constructed with capturable=True"
 
 
 def graph_step(
@@ -92,39 +93,40 @@ class GraphedStep:
                 stacklevel=3,
             )
         else:
-            self._check_optimizers()
+            check_optimizers(optimizers, self._device)
         self.reset()
 
     def reset(self) -> None:
         """Drop the graph and its memory. The next calls capture afresh."""
         self._capture: Capture | None = None
-        self._first: tuple[list[object], Any, EarlierGraphs] | None = None
-        self._warned = False
+        self._first_call: _FirstCall | None = None
+        self._has_warned = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._backend is None:
-            return self._eagerly(args, kwargs)
+            return self._run_eagerly(args, kwargs)
         tensors, layout = trees.taken_apart((args, dict(sorted(kwargs.items()))))
-        form = _form_of(tensors, layout)
+        signature = _signature_of(tensors, layout)
         if torch.is_autocast_enabled(self._device.type) or not torch.is_grad_enabled():
             raise RuntimeError(
                 "A replay ignores the autocast or no_grad block around it. "
                 "Call the graphed step outside that block, and put autocast inside the step."
             )
-        if self._first is None:
-            self._check_optimizers()
-            earlier = EarlierGraphs(parameters_of(self._optimizers))
+        first = self._first_call
+        if first is None:
+            check_optimizers(self._optimizers, self._device)
+            earlier_graphs = EarlierGraphs(parameters_of(self._optimizers))
             with self._backend.aside():
-                outputs = self._eagerly(args, kwargs)
-            self._first = form, layout, earlier
-            return kept(outputs)  # Copied again, so that they belong to the caller's stream.
-        if (form, layout) != self._first[:2]:
-            self._object_to(form)
-            return self._eagerly(args, kwargs)
+                outputs = self._run_eagerly(args, kwargs)
+            self._first_call = _FirstCall(signature, layout, earlier_graphs)
+            return detached_copies(outputs)  # again, so that they belong to the caller's stream
+        if signature != first.signature or layout != first.layout:
+            self._report_other_shapes(first.signature, signature)
+            return self._run_eagerly(args, kwargs)
         if self._capture is None:
-            self._check_optimizers()
-            self._first[2].check_gone()
-            with without_warning(NOT_CAPTURED):
+            check_optimizers(self._optimizers, self._device)
+            first.earlier_graphs.check_freed()
+            with without_warning(EAGER_WARNING):
                 self._capture = Capture(
                     self._step, tensors, layout, self._optimizers, self._backend, self._device
                 )
@@ -135,34 +137,36 @@ class GraphedStep:
     def __repr__(self) -> str:
         return f"Graphed step on {self._device}: {self.replays} replayed, {self.eager_calls} eager"
 
-    def _check_optimizers(self) -> None:
-        for optimizer in self._optimizers:
-            check_optimizer(optimizer, self._device)
-
-    def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = trees.mapped(lambda x: x.to(self._device), (args, kwargs))
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = trees.mapped(lambda tensor: tensor.to(self._device), (args, kwargs))
         if self._capture is not None:
-            self._capture.displaced = True
-        with without_warning(NOT_CAPTURED):
+            self._capture.follows_eager_call = True
+        with without_warning(EAGER_WARNING):
             outputs = self._step(*args, **kwargs)
         self.eager_calls += 1
-        return kept(outputs)
+        return detached_copies(outputs)
 
-    def _object_to(self, form: list[object]) -> None:
-        assert self._first is not None
-        problem = f"The graph is for the arguments {self._first[0]}, and this call has {form}."
+    def _report_other_shapes(self, expected: list[object], found: list[object]) -> None:
+        problem = f"The graph is for the arguments {expected}, and this call has {found}."
         remedy = (
             "Use drop_last=True or pad the batch, and pass a number that changes as a tensor. "
             "If the first batch was the odd one, call reset()."
         )
         if self._other_shapes == "error":
             raise ValueError(f"{problem} {remedy}")
-        if not self._warned:
-            self._warned = True
+        if not self._has_warned:
+            self._has_warned = True
             warnings.warn(f"{problem} Such calls run eagerly. {remedy}", RuntimeWarning, 3)
 
 
-def _form_of(tensors: list[Tensor], layout: trees.Layout) -> list[object]:
+class _FirstCall(NamedTuple):
+    signature: list[object]
+    layout: trees.Layout
+    earlier_graphs: EarlierGraphs
+
+
+def _signature_of(tensors: list[Tensor], layout: trees.Layout) -> list[object]:
+    """Return a call's arguments, with a dtype and a shape in place of each tensor."""
     if any(tensor.requires_grad for tensor in tensors):
         raise ValueError(
             "An argument needs a gradient, but the graph works on a copy, so none would reach "

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 @dataclass
 class Draws:
-    """A DataLoader's sampler, each of whose "indices" is a whole draw."""
+    """A DataLoader's sampler that gives a batch's indices and weights in place of one index."""
 
     sampler: Any
 
@@ -19,13 +19,16 @@ class Draws:
         return math.ceil(int(self.sampler.size) / int(self.sampler.batch_size))
 
     def __iter__(self) -> Iterator[list[Tensor]]:
-        return ([each.cpu() for each in self.sampler.sample()] for _ in range(len(self)))
+        return ([tensor.cpu() for tensor in self.sampler.sample()] for _ in range(len(self)))
 
 
 @dataclass
 class Batches(Dataset[Any]):
+    """A dataset that is indexed by one of those draws, and gives (batch, indices, weights)."""
+
     dataset: Any
     collate: Callable[[list[Any]], Any]
 
     def __getitem__(self, draw: list[Tensor]) -> list[Any]:
-        return [self.collate([self.dataset[index] for index in draw[0].tolist()]), *draw]
+        indices, weights = draw
+        return [self.collate([self.dataset[index] for index in indices.tolist()]), indices, weights]

@@ -6,40 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepwatch._torch.autograd import gradient_hooks_of, graph_of, leaves_of
+from stepwatch._torch.autograd import gradient_hooks_of
 from stepwatch._torch.modules import slots_of, swap
-from stepwatch._torch.operators import is_watched
 from stepwatch._torch.trees import Layout, taken_apart
 from stepwatch.measuring.errors import widened
 from stepwatch.techniques.mining import refusals
 from stepwatch.techniques.mining.selection import select
-
-
-class Notes:
-    """What one call leaves for the next. A copy of the model starts with none."""
-
-    def __init__(self) -> None:
-        self.picked: Tensor | None = None
-        self.verified: set[object] = set()
-        self.unproven: set[object] = set()
-        self.pending: dict[object, refusals.Agreement] = {}
-
-    def settle(self) -> None:
-        for kind in list(self.pending):
-            # Taken out first, so that a failure is reported once and then checked afresh.
-            agreement = self.pending.pop(kind)
-            if (proven := agreement.settle()) is None:
-                self.pending[kind] = agreement
-            else:
-                (self.verified if proven else self.unproven).add(kind)
-
-    def wants(self, kind: object) -> bool:
-        """A second try waits while operators are being listed, as in the warm-up for a graph."""
-        later = kind in self.unproven and is_watched()
-        return not (kind in self.verified or kind in self.pending or later)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Notes, ()
+from stepwatch.techniques.mining.verification import Notes  # Pickled models look for it here.
 
 
 class Call:
@@ -62,12 +35,12 @@ class Call:
         self.model, self.layers, self._layout = layers[0], layers, layout
         self.count, self.selection, self.notes = count, selection, notes
         self.rows = rows_of(inputs)
-        self.batches = [self.is_batch(each) for each in inputs]
+        self.input_is_batch = [self.is_batch(tensor) for tensor in inputs]
         self.slots = slots_of(layers)
-        self.outputs: Layout | None = None  # None where the model returns one tensor
-        self.kind: object = None  # set where this call is to be verified
-        self._device = inputs[self.batches.index(True)].device.type
-        self._autocast = None
+        self.output_layout: Layout | None = None  # None where the model returns one tensor
+        self.kind_to_verify: object = None  # None where a call like this has been verified
+        self._device = inputs[self.input_is_batch.index(True)].device.type
+        self._autocast = None  # the dtype, and whether autocast was on
         if torch.amp.is_autocast_available(self._device):
             dtype = torch.get_autocast_dtype(self._device)
             self._autocast = dtype, torch.is_autocast_enabled(self._device)
@@ -76,65 +49,73 @@ class Call:
         return tensor.ndim > 0 and tensor.shape[0] == self.rows
 
     def run(self, inputs: Sequence[Tensor]) -> Any:
+        """Call the model on these inputs, with autocast as it was for the original call."""
         args, kwargs = self._layout.filled(inputs) if self._layout else (inputs, {})
-        if not self._autocast or not (self._autocast[1] or torch.is_autocast_enabled(self._device)):
-            return self.model(*args, **kwargs)
-        # A cached cast from a pass with no graph would cut a later pass off from the weights.
-        with torch.autocast(self._device, *self._autocast, cache_enabled=False):
-            return self.model(*args, **kwargs)
+        if self._autocast:
+            dtype, was_enabled = self._autocast
+            if was_enabled or torch.is_autocast_enabled(self._device):
+                # A cached cast from a pass with no graph would cut a later pass off the weights.
+                with torch.autocast(self._device, dtype, was_enabled, cache_enabled=False):
+                    return self.model(*args, **kwargs)
+        return self.model(*args, **kwargs)
 
 
 class TwoPasses(torch.autograd.Function):
-    """The parameters are inputs too. So it joins the graph even where no input needs a gradient,
-    and their gradients arrive by the usual road, past hooks and DistributedDataParallel."""
+    """Runs all the rows in the forward pass, and the picked rows again in the backward pass.
+
+    It takes the call's inputs and then the parameters. So it joins the graph even where no input
+    needs a gradient, and hooks and DistributedDataParallel see the parameters' gradients as usual.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = tensors[: len(call.batches)]
-        if call.kind:
-            with refusals.watching(call.model, inputs) as seen:
-                results, call.outputs = _outputs_in(call.run(inputs))
-            seen.warn_of_kept(results)
+        inputs = tensors[: len(call.input_is_batch)]
+        if call.kind_to_verify:
+            watcher = refusals.SideEffectWatcher(call.model, inputs)
+            results, call.output_layout = _outputs_in(watcher.run(lambda: call.run(inputs)))
+            watcher.warn_of_kept_activations(results)
+            ctx.first_outputs = [result.detach().clone() for result in results]
         else:
-            results, call.outputs = _outputs_in(call.run(inputs))
-        ctx.settings = refusals.settings_of(call.layers)
-        # Detached, since a view that is made in here could not be changed in place later.
-        outputs = tuple(map(Tensor.detach, results))
-        ctx.call = call
-        ctx.first = [output.clone() for output in outputs] if call.kind else None
+            results, call.output_layout = _outputs_in(call.run(inputs))
+        ctx.call, ctx.settings = call, refusals.settings_of(call.layers)
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        return outputs
+        # Detached, since a view that is made in here could not be changed in place later.
+        return tuple(map(Tensor.detach, results))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
-        saved = ctx.saved_tensors
-        flowing = {place: grad for place, grad in enumerate(grads) if grad is not None}
-        if not flowing:
+        saved, input_count = ctx.saved_tensors, len(call.input_is_batch)
+        # The loss may use only some of the outputs.
+        used = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        if not used:
             return (None,) * (1 + len(saved))
-        _check_grads(call, list(flowing.values()))
+        _check_grads(call, list(used.values()))
         refusals.check_unchanged(call.model, ctx.settings)
-        rows, weights = select(call.selection, _scores(list(flowing.values())), call.count)
+        rows, weights = select(call.selection, _scores(list(used.values())), call.count)
         call.notes.picked = rows
 
-        whole, parameters = saved[: len(call.batches)], _stand_ins(saved[len(call.batches) :])
-        inputs = [_fresh_leaf(each, rows if call.is_batch(each) else None) for each in whole]
-        seeds = [_weighted(grad.index_select(0, rows), weights) for grad in flowing.values()]
-        sources, present = [*inputs, *parameters], swap(call.slots, parameters)
+        inputs, parameters = saved[:input_count], _without_hooks(saved[input_count:])
+        picked = [_fresh_leaf(tensor, rows if call.is_batch(tensor) else None) for tensor in inputs]
+        output_grads = [_weighted(grad.index_select(0, rows), weights) for grad in used.values()]
+        sources = [*picked, *parameters]
+        own_parameters = swap(call.slots, parameters)
         try:
-            again = _second_pass(call, inputs)
-            outputs = [again[place] for place in flowing]
-            if ctx.first is not None:
-                _verify(call, [ctx.first[place][rows] for place in flowing], outputs, sources)
-            found = _gradients(outputs, seeds, sources)
+            all_outputs = _second_pass(call, picked)
+            outputs = [all_outputs[index] for index in used]
+            if call.kind_to_verify:
+                first_outputs = [ctx.first_outputs[index][rows] for index in used]
+                call.notes.verify(call.kind_to_verify, first_outputs, outputs, sources)
+            source_grads = _gradients(outputs, output_grads, sources)
         finally:
-            swap(call.slots, present)
+            swap(call.slots, own_parameters)
 
-        for place, (tensor, grad) in enumerate(zip(whole, found, strict=False)):
+        # An input's rows that were not picked get a gradient of zero.
+        for index, (tensor, grad) in enumerate(zip(inputs, source_grads, strict=False)):
             if grad is not None and call.is_batch(tensor):
-                found[place] = torch.zeros_like(tensor).index_add_(0, rows, grad)
-        return None, *found
+                source_grads[index] = torch.zeros_like(tensor).index_add_(0, rows, grad)
+        return None, *source_grads
 
 
 def rows_of(inputs: Sequence[Tensor]) -> int:
@@ -147,22 +128,20 @@ def rows_of(inputs: Sequence[Tensor]) -> int:
     )
 
 
-def _stand_ins(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """A parameter with a hook is replaced, so that the hook runs once and not in both passes."""
-    fresh = {
-        id(it): _fresh_leaf(it) for it in parameters if gradient_hooks_of(it) or not it.is_leaf
-    }
-    return [fresh.get(id(each), each) for each in parameters]
+def _without_hooks(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Replace each parameter that has a hook or a graph, so that those do not run twice."""
+    replaced = {id(p): _fresh_leaf(p) for p in parameters if gradient_hooks_of(p) or not p.is_leaf}
+    return [replaced.get(id(parameter), parameter) for parameter in parameters]
 
 
 def _fresh_leaf(tensor: Tensor, rows: Tensor | None = None) -> Tensor:
-    """Only for use where autograd records nothing, as in a backward pass."""
+    """Return a tensor, or some of its rows, cut off from its graph. Grad mode has to be off."""
     part = tensor.detach() if rows is None else tensor.index_select(0, rows.to(tensor.device))
     return part.requires_grad_() if tensor.requires_grad else part
 
 
 def _scores(grads: Sequence[Tensor]) -> Tensor:
-    """The length of each row's gradient, over all the outputs. Never in half precision."""
+    """Return the norm of each row's gradient over all the outputs, in at least float32."""
     lengths: list[Tensor] = [
         torch.linalg.vector_norm(widened(grad).reshape(grad.shape[0], -1), dim=1) for grad in grads
     ]
@@ -190,17 +169,17 @@ def _second_pass(call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _gradients(
-    outputs: Sequence[Tensor], seeds: Sequence[Tensor], sources: Sequence[Tensor]
+    outputs: Sequence[Tensor], output_grads: Sequence[Tensor], sources: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """One for each source. A tied parameter gets its gradient at its first place alone."""
-    live = [place for place, output in enumerate(outputs) if output.requires_grad]
+    """Return each source's gradient. A tied parameter gets its own at its first place only."""
+    with_graph = [index for index, output in enumerate(outputs) if output.requires_grad]
+    if not with_graph:
+        return [None] * len(sources)
     wanted = {id(source): source for source in sources if source.requires_grad}
-    found = {}
-    if live:
-        ends, starts = [outputs[place] for place in live], [seeds[place] for place in live]
-        grads = torch.autograd.grad(ends, list(wanted.values()), starts, allow_unused=True)
-        found = dict(zip(wanted, grads, strict=True))
-    return [found.pop(id(source), None) for source in sources]
+    roots, root_grads = [outputs[i] for i in with_graph], [output_grads[i] for i in with_graph]
+    grads = torch.autograd.grad(roots, list(wanted.values()), root_grads, allow_unused=True)
+    by_id = dict(zip(wanted, grads, strict=True))
+    return [by_id.pop(id(source), None) for source in sources]
 
 
 def _outputs_in(result: object) -> tuple[list[Tensor], Layout | None]:
@@ -231,22 +210,3 @@ def _check_grads(call: Call, grads: Sequence[Tensor]) -> None:
                 "Take the loss outside the model, from its logits, and put the samples along "
                 "dimension 0."
             )
-
-
-def _verify(
-    call: Call, first: Sequence[Tensor], second: Sequence[Tensor], sources: Sequence[Tensor]
-) -> None:
-    known = {id(source) for source in sources}
-    for before, after in zip(first, second, strict=True):
-        if before.shape != after.shape:
-            raise ValueError(
-                f"On {call.count} rows the model gave an output of shape {tuple(after.shape)}, not "
-                f"{tuple(before.shape)}, so it mixes its rows. Mine a part that does not."
-            )
-        if any(id(leaf) not in known for leaf in leaves_of(graph_of(after))):
-            raise ValueError(
-                "The model uses a tensor that needs a gradient and is neither an argument nor one "
-                "of its parameters, so mining would give it none. Make it one of the two."
-            )
-    call.notes.pending[call.kind] = refusals.Agreement(first, second)
-    call.notes.settle()

@@ -2,8 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, compress
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrize
 
 from stepwatch._torch import modules, operators, trees
-from stepwatch._torch.modules import eagerly
-from stepwatch._torch.operators import OperatorWatcher
+from stepwatch._torch.operators import OperatorWatcher, memory_of
 from stepwatch.techniques.calling import label
 
 TWICE = "Mining runs the forward pass twice, the second time on some of the rows"
@@ -21,12 +20,10 @@ ELSEWHERE = (
     "or mine only the part of the model that lacks it. The whole model in eval mode is not mined"
 )
 NUMBERS = {bool, int, float}
-# A second pass uses other kernels, and TF32 or half precision rounds them differently.
-TOLERANCE = 0.05
 
 
 def check_layers(model: nn.Module) -> None:
-    """Refuse the layers whose settings give them away."""
+    """Refuse a data-parallel wrapper, and a BatchNorm that uses the batch's statistics."""
     for name, layer in model.named_modules():
         if isinstance(layer, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ValueError(
@@ -50,39 +47,85 @@ def check_no_cache(model: nn.Module) -> None:
 
 
 def settings_of(layers: Iterable[nn.Module]) -> list[Any]:
-    """Each layer's mode and plain numbers in turn. It is asked at every step, so it is cheap."""
-    values = [*chain.from_iterable(map(dict.values, map(vars, layers)))]
-    return [*compress(values, map(NUMBERS.__contains__, map(type, values)))]
+    """Return the attributes that are numbers or flags, such as `training`, of all the layers."""
+    return [value for layer in layers for value in vars(layer).values() if type(value) in NUMBERS]
 
 
 def check_unchanged(model: nn.Module, earlier: list[Any]) -> None:
-    """The layers' settings have to be the same in both passes."""
+    """Raise, with the layer's name, if the model's settings are no longer the `earlier` ones."""
     layers = modules.named_layers(model)
     if settings_of(layers.values()) == earlier:
         return
-    # The first layer up to which the settings differ is the one that changed.
-    so_far = zip(layers, accumulate(settings_of([it]) for it in layers.values()), strict=True)
-    name = next((name for name, now in so_far if now != earlier[: len(now)]), "")
+    changed, so_far = label("", model), []
+    for name, layer in layers.items():
+        so_far += settings_of([layer])
+        if so_far != earlier[: len(so_far)]:
+            changed = label(name, layer)
+            break
     raise RuntimeError(
-        f"{label(name, layers[name])} has had its mode or an attribute changed since the forward "
-        f"pass. {TWICE}, during backward. Change it after backward, or pass it as an argument."
+        f"{changed} has had its mode or an attribute changed since the forward pass. {TWICE}, "
+        "during backward. Change it after backward, or pass it as an argument."
     )
 
 
-class _Watcher(OperatorWatcher):
-    """Stops an operator that is random or has a side effect, before it runs."""
+class SideEffectWatcher(OperatorWatcher):
+    """Refuses, before it runs, an operator that is random or overwrites a weight or an input."""
 
-    def __init__(
-        self, protected: dict[int, str], running: list[str], inputs: Sequence[Tensor]
-    ) -> None:
+    def __init__(self, model: nn.Module, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.protected, self.running = protected, running
-        self._inputs = set(map(operators.memory_of, inputs))
+        self._model, self._inputs = model, set(map(memory_of, inputs))
+        owned = [*model.named_parameters(), *model.named_buffers()]
+        self._protected = {memory_of(tensor): repr(name) for name, tensor in owned}
+        self._protected |= dict.fromkeys(self._inputs, "the model's input")
+        self._running = [label("", model)]  # the layers under way, with the innermost last
+        # Each float tensor that depends on the inputs, with the layer that made it
         self._activations: dict[int, tuple[StorageWeakRef, str]] = {}
 
-    def warn_of_kept(self, outputs: Sequence[Tensor]) -> None:
-        """An activation that outlives the pass may be meant for the loss, and has no graph."""
-        returned = set(map(operators.memory_of, outputs))
+    def run(self, forward: Callable[[], Any]) -> Any:
+        """Return `forward()`, with hooks on the layers so that an error can name one."""
+
+        def leave(*_: object) -> None:
+            self._running.pop()
+
+        with contextlib.ExitStack() as hooks:
+            for name, layer in self._model.named_modules():
+                if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                    enter = partial(self._enter, label(name, layer))
+                    hooks.enter_context(layer.register_forward_pre_hook(enter, prepend=True))
+                    hooks.enter_context(layer.register_forward_hook(leave, always_call=True))
+            with modules.eagerly(), self:
+                return forward()
+
+    def _enter(self, layer: str, *_: object) -> None:
+        self._running.append(layer)
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layer, arguments = self._running[-1], operators.named_arguments(operator, args, kwargs)
+        if operators.is_random(operator, arguments):
+            raise ValueError(
+                f"{layer} draws random numbers, as dropout does. {TWICE}, which would draw others. "
+                "Set every dropout rate to 0, use HardSampleSampler, which works with any model, "
+                f"{ELSEWHERE}."
+            )
+        for tensor in operators.written_by(operator, arguments):
+            if overwritten := self._protected.get(memory_of(tensor)):
+                raise ValueError(
+                    f"{layer} overwrites {overwritten}. {TWICE}, so that would happen twice. "
+                    f"Use inplace=False, put that layer alone in eval mode, {ELSEWHERE}."
+                )
+        result = operator(*args, **kwargs)
+        given = set(map(memory_of, trees.tensors_in(arguments)))
+        if given & self._inputs or given & self._activations.keys():
+            for tensor in trees.tensors_in(result):
+                is_new = memory_of(tensor) not in given
+                if is_new and tensor.is_floating_point() and tensor.layout == torch.strided:
+                    storage = StorageWeakRef(tensor.untyped_storage())
+                    self._activations[memory_of(tensor)] = storage, layer
+        return result
+
+    def warn_of_kept_activations(self, outputs: Sequence[Tensor]) -> None:
+        """Warn of an activation that outlives the pass: it has no graph, but a loss may use it."""
+        returned = set(map(memory_of, outputs))
         for memory, (storage, layer) in self._activations.items():
             if memory not in returned and not storage.expired():
                 warnings.warn(
@@ -93,93 +136,3 @@ class _Watcher(OperatorWatcher):
                     stacklevel=2,
                 )
                 return
-
-    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = operators.named_arguments(operator, args, kwargs)
-        if operators.is_random(operator, arguments):
-            raise ValueError(
-                f"{self.running[-1]} draws random numbers, as dropout does. {TWICE}, which would "
-                "draw others. Set every dropout rate to 0, use HardSampleSampler, which works with "
-                f"any model, {ELSEWHERE}."
-            )
-        for tensor in operators.written_by(operator, arguments):
-            if what := self.protected.get(operators.memory_of(tensor)):
-                raise ValueError(
-                    f"{self.running[-1]} overwrites {what}. {TWICE}, so that would happen twice. "
-                    f"Use inplace=False, put that layer alone in eval mode, {ELSEWHERE}."
-                )
-        result = operator(*args, **kwargs)
-        given = set(map(operators.memory_of, trees.tensors_in(arguments)))
-        if given & self._inputs or given & self._activations.keys():
-            for tensor in trees.tensors_in(result):
-                memory = operators.memory_of(tensor)
-                if (
-                    memory not in given
-                    and tensor.is_floating_point()
-                    and tensor.layout == torch.strided
-                ):
-                    self._activations[memory] = (
-                        StorageWeakRef(tensor.untyped_storage()),
-                        self.running[-1],
-                    )
-        return result
-
-
-@contextlib.contextmanager
-def watching(model: nn.Module, inputs: Sequence[Tensor]) -> Iterator[_Watcher]:
-    """Refuse, by the layer's name, randomness and side effects in a forward pass inside."""
-    owned = [*model.named_parameters(), *model.named_buffers()]
-    protected = {operators.memory_of(tensor): repr(name) for name, tensor in owned}
-    protected |= {operators.memory_of(tensor): "the model's input" for tensor in inputs}
-    running = [label("", model)]
-
-    def leave(*_: object) -> None:
-        running.pop()
-
-    with contextlib.ExitStack() as undo:
-        for name, layer in model.named_modules():
-            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
-
-                def enter(*_: object, name: str = label(name, layer)) -> None:
-                    running.append(name)
-
-                undo.callback(layer.register_forward_pre_hook(enter, prepend=True).remove)
-                undo.callback(layer.register_forward_hook(leave, always_call=True).remove)
-        with eagerly(), _Watcher(protected, running, inputs) as watcher:
-            yield watcher
-
-
-class Agreement:
-    """Whether the second pass gave the picked rows the outputs that the first had given them.
-
-    Waiting for a GPU's answer would be a host sync, so it travels back in its own time.
-    """
-
-    def __init__(self, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
-        pairs = [(a.float(), b.detach().float()) for a, b in zip(first, second, strict=True)]
-        differs = torch.stack([(a - b).norm() > TOLERANCE * a.norm() for a, b in pairs]).any()
-        # Where every row has the same output, as behind a zeroed head, mixing would not show.
-        telling = torch.stack([(a != a[:1]).any() for a, _ in pairs]).any() | (len(first[0]) == 1)
-        answers, self._arrival = torch.stack([differs, telling]), None
-        self._answers = (
-            answers if answers.is_meta else answers.to("cpu", non_blocking=answers.is_cuda)
-        )
-        if answers.is_cuda:
-            self._arrival = torch.cuda.current_stream(answers.device).record_event()
-
-    def settle(self) -> bool | None:
-        """Raise if they differ. Otherwise say whether that proves anything, or None for not yet."""
-        if self._arrival is not None and not self._arrival.query():
-            return None
-        # The answer is on the host, so this is no sync, and no part of a watched step.
-        with operators.unwatched():
-            real = type(self._answers) is Tensor and not self._answers.is_meta
-            differs, telling = self._answers.tolist() if real else (False, True)
-        if differs:
-            raise RuntimeError(
-                f"{TWICE}, and those rows got other outputs than at first. So the model mixes its "
-                "rows, or its first dimension is not the samples (batch_first=False?), or an input "
-                "that all the rows share happens to have as many rows as the batch. Mine a part of "
-                "the model that treats each row alone, and keep a shared input as a buffer."
-            )
-        return bool(telling)

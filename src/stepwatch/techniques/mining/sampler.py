@@ -61,20 +61,21 @@ class HardSampleSampler(OwnState):
                 "With no floor, an example that once scored zero would never be seen again."
             )
         self.floor = float(floor)
-        like = torch.zeros((), dtype=torch.float32, device=device)
-        self.scores, self.hardest = like.new_full((self.size,), math.inf), like.new_full((), TINY)
-        # What a large dataset on a CPU is drawn by, and the examples drawn or scored since then.
-        self.chances = like.new_ones(self.size if self.size > LARGE else 0)
-        self.age = like + math.inf
+        self.scores = torch.full((self.size,), math.inf, dtype=torch.float32, device=device)
+        self.hardest = self.scores.new_full((), TINY)
+        # For a large dataset on a CPU: the last chances, and the examples drawn or scored since.
+        self.chances = self.scores.new_ones(self.size if self.size > LARGE else 0)
+        self.age = self.scores.new_full((), math.inf)
         self._drawn_by: Proportional | None = None
 
     def sample(self) -> tuple[Tensor, Tensor]:
-        """A batch's indices, in rising order, and their weights.
+        """Return a batch's indices, in rising order, and their weights.
 
         On average, ``(weights * losses).mean()`` is the mean loss of the whole dataset.
         """
         if self.scores.is_cpu and self.size > LARGE:
-            if not REFRESHES * self.age.item() < 2 * self.size:
+            # An epoch adds twice its size to the age: once in drawing, and once in scoring.
+            if self.age.item() >= 2 * self.size / REFRESHES:
                 self.chances, self._drawn_by = self._fresh_chances(), None
                 self.age.zero_()
             self.age += self.batch_size
@@ -85,7 +86,7 @@ class HardSampleSampler(OwnState):
         return indices, (weights * (self.batch_size / self.size)).float()
 
     def loader(self, dataset: Any, **options: Any) -> DataLoader[Any]:
-        """A ``DataLoader`` that gives ``(batch, indices, weights)``, an epoch's worth of them.
+        """Return a ``DataLoader`` that gives an epoch of ``(batch, indices, weights)``.
 
         Workers fetch a few batches ahead, by the scores of that moment. The weights match. All
         three come on the CPU, so move the weights to the device along with the batch.
@@ -98,8 +99,8 @@ class HardSampleSampler(OwnState):
             raise ValueError(
                 f"The dataset has {len(dataset)} examples, and the sampler {self.size}."
             )
-        if ours := options.keys() & {"batch_size", "shuffle", "sampler", "batch_sampler"}:
-            raise TypeError(f"The sampler chooses the batches, so leave out {', '.join(ours)}.")
+        if clashing := options.keys() & {"batch_size", "shuffle", "sampler", "batch_sampler"}:
+            raise TypeError(f"The sampler chooses the batches, so leave out {', '.join(clashing)}.")
         batches = Batches(dataset, options.pop("collate_fn", None) or default_collate)
         return DataLoader(batches, None, sampler=Draws(self), collate_fn=tuple, **options)
 
@@ -135,7 +136,7 @@ class HardSampleSampler(OwnState):
 
     def loaded(self, names: list[str]) -> None:
         self._drawn_by = None
-        if "age" not in names:
+        if "age" not in names:  # A state of version 1 has no chances, so work them out afresh.
             self.age.fill_(math.inf)
 
     def _fresh_chances(self) -> Tensor:

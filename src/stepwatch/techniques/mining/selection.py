@@ -8,9 +8,6 @@ from torch import Tensor
 TINY, HUGE = 1e-30, 1e30
 SELECTIONS = ("importance", "topk", "multinomial")
 
-# The rows, and the weight of each if they are weighted.
-Picked = tuple[Tensor, Tensor | None]
-
 
 class Proportional:
     """Draws rows in proportion to positive scores, with weights that make their sum unbiased.
@@ -35,7 +32,8 @@ class Proportional:
         return rows, stretch / self.scores.index_select(0, rows)
 
 
-def select(selection: str, scores: Tensor, count: int) -> Picked:
+def select(selection: str, scores: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
+    """Return the picked rows, and the weight of each if this selection weights them."""
     usable = scores.nan_to_num(nan=HUGE, posinf=HUGE).clamp_(TINY, HUGE)
     if selection == "topk":
         return usable.topk(count, sorted=False).indices, None

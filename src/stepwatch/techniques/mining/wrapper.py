@@ -10,8 +10,9 @@ from stepwatch._core.arguments import is_number
 from stepwatch._torch import modules
 from stepwatch._torch.trees import taken_apart
 from stepwatch.techniques.mining import refusals
-from stepwatch.techniques.mining.passes import Call, Notes, TwoPasses, rows_of
+from stepwatch.techniques.mining.passes import Call, TwoPasses, rows_of
 from stepwatch.techniques.mining.selection import SELECTIONS
+from stepwatch.techniques.mining.verification import Notes
 
 
 def mine_hard_samples(
@@ -73,48 +74,45 @@ class Mined(modules.Transparent):
         model = self.wrapped
         if not (model.training and torch.is_grad_enabled()):
             return model(*args, **kwargs)
-        only_tensors = not kwargs and all(isinstance(each, Tensor) for each in args)
-        inputs, layout = (args, None) if only_tensors else taken_apart((args, kwargs))
+        if not kwargs and all(isinstance(argument, Tensor) for argument in args):
+            inputs, layout = list(args), None  # The usual case, and quicker than taking apart.
+        else:
+            inputs, layout = taken_apart((args, kwargs))
         rows = rows_of(inputs)
-        count = math.ceil(round(self.fraction * rows, 6))  # 0.07 × 100 is a little over 7
-        if max(count, 1) >= rows:
+        count = max(1, math.ceil(round(self.fraction * rows, 6)))  # 0.07 × 100 is a little over 7.
+        if count >= rows:
             return model(*args, **kwargs)
 
         refusals.check_no_cache(model)
-        layers = [*modules.named_layers(model).values()]
-        call = Call(layers, inputs, layout, max(count, 1), self.selection, self._notes)
+        layers = list(modules.named_layers(model).values())
+        call = Call(layers, inputs, layout, count, self.selection, self._notes)
         parameters = modules.held_in(call.slots)
         if nn.UninitializedParameter in map(type, parameters):
             return model(*args, **kwargs)  # A lazy layer makes its weights in its first call.
-        if not (any(each.is_cuda for each in inputs) and torch.cuda.is_current_stream_capturing()):
-            self._notes.settle()
-            kind = (
-                (*map(Tensor.dim, inputs), *call.batches),
-                tuple(map(id, layers)),
-                # A schedule may raise a dropout rate from zero after the first call was verified.
-                tuple(map(bool, refusals.settings_of(layers))),
-            )
-            if self._notes.wants(kind):
+        on_gpu = any(tensor.is_cuda for tensor in inputs)
+        if not (on_gpu and torch.cuda.is_current_stream_capturing()):
+            # Each kind of call is verified once. A dropout rate that leaves zero makes a new kind.
+            nonzero_settings = tuple(map(bool, refusals.settings_of(layers)))
+            dimensions = (*map(Tensor.dim, inputs), *call.input_is_batch)
+            kind = dimensions, tuple(map(id, layers)), nonzero_settings
+            self._notes.collect_results()
+            if self._notes.needs_verifying(kind):
                 refusals.check_layers(model)
-                call.kind = kind
+                call.kind_to_verify = kind
         outputs = TwoPasses.apply(call, *inputs, *parameters)
-        return call.outputs.filled(outputs) if call.outputs else outputs[0]
+        return call.output_layout.filled(outputs) if call.output_layout else outputs[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "fraction":
-            value = _checked_fraction(value)
+            if not is_number(value) or not 0 < float(value) <= 1:
+                raise ValueError(
+                    "fraction is the share of the rows to keep, above 0 and at most 1, such as "
+                    f"0.3. It cannot be {value!r}."
+                )
+            value = float(value)
         elif name == "selection" and (not isinstance(value, str) or value not in SELECTIONS):
             raise ValueError(f"selection must be one of {list(SELECTIONS)}, not {value!r}.")
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"Mined({self.wrapped!r}, fraction={self.fraction}, selection={self.selection!r})"
-
-
-def _checked_fraction(fraction: Any) -> float:
-    if not is_number(fraction) or not 0 < float(fraction) <= 1:
-        raise ValueError(
-            f"fraction is the share of the rows to keep, above 0 and at most 1, such as 0.3. "
-            f"It cannot be {fraction!r}."
-        )
-    return float(fraction)
