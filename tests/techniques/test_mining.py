@@ -284,6 +284,14 @@ def test_checkpoints_load_both_ways(nest):
     assert mined.state_dict()._metadata == plain.state_dict()._metadata
 
 
+def test_a_model_that_an_earlier_release_pickled_still_opens():
+    saved = pickle.dumps(sw.mine_hard_samples(nn.Linear(2, 1), fraction=0.5), protocol=2)
+    assert b"mining.verification\nNotes" in saved
+    mined = pickle.loads(saved.replace(b"mining.verification\nNotes", b"mining.passes\nNotes"))
+    mined(torch.randn(4, 2)).sum().backward()
+    assert len(mined.picked) == 2
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_is_a_mined_model_of_its_own(duplicate):
     mined = sw.mine_hard_samples(nn.Linear(3, 1), fraction=0.5)
