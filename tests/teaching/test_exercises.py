@@ -11,7 +11,6 @@ import re
 import pytest
 import torch
 
-from book._tools.cells import load_cells
 from book._tools.checkout import ROOT, find_chapters
 from book._tools.evidence.notebook import Notebook
 from stepwatch.teaching import traces
@@ -339,11 +338,7 @@ def exercises():
     """Each exercise's name, its untouched cell, and the solution folded under it."""
     found = {}
     for path in find_chapters(ROOT):
-        notebook = Notebook.read(path)
-        # The judges add themselves to CHECKS.
-        ids = [id for id in ("exercise-judges",) if id in notebook.code]
-        load_cells(notebook.name, *ids)
-        for cell, help in notebook.exercises:
+        for cell, help in Notebook.read(path).exercises:
             solution = re.search(r"Hint.*?Solution.*?```python\n(.*?)```", help.source, re.S)
             found[re.search(r'check\("(.+?)"', cell.source)[1]] = cell.source, solution[1]
     return found
