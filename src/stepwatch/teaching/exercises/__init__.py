@@ -6,34 +6,13 @@ the answer, and returns a hint, or None if the answer is right. None depends on 
 
 import importlib
 import pkgutil
-import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from html import escape
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from stepwatch._core.display import badge
-from stepwatch.teaching.exercises.cases import Case
-from stepwatch.teaching.exercises.cases import first_miss as first_miss
 
-# TRANSITIONAL: goes when every chapter has its module.
-FORMULAS = tomllib.loads(Path(__file__).with_name("formulas.toml").read_text("utf-8"))
-CHECKS: dict[str, Callable[[Any], str | None]] = {
-    name: partial(
-        first_miss,
-        cases=[
-            Case(
-                tuple(torch.tensor(a["tensor"]) if isinstance(a, dict) else a for a in given), *rest
-            )
-            for given, *rest in cases
-        ],
-    )
-    for name, cases in FORMULAS.items()
-}
 TONES = {"right": "good", "not yet": "bad", "your turn": "open"}
 
 
@@ -52,7 +31,7 @@ class Feedback:
 
 def all_judges() -> dict[str, Callable[[Any], str | None]]:
     """Return every exercise's judge, by the exercise's name."""
-    judges = dict(CHECKS)
+    judges = {}
     for module in pkgutil.iter_modules(__path__):
         if module.name.startswith("chapter_"):
             judges.update(importlib.import_module(f"{__name__}.{module.name}").JUDGES)
