@@ -4,13 +4,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import psutil
 import pytest
 import torch
 
-from stepwatch.teaching.cluster import results
+from stepwatch.teaching.cluster import notebook, results
 
 SWEEP = [sys.executable, "-m", "stepwatch.teaching.cluster", "seconds=0.05", "batch_size=4"]
 
@@ -42,6 +43,21 @@ def test_local_jobs_take_turns_and_those_that_fail_lose_nothing_else(tmp_path, d
     assert not [
         each for each in psutil.process_iter(["cmdline"]) if str(tmp_path) in str(each.info)
     ]
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "words"),
+    [("raise SystemExit('no such setting')", 900, "no such setting"), ("while True: 0", 0, "0 s")],
+)
+def test_a_notebooks_sweep_that_fails_or_hangs_raises(tmp_path, monkeypatch, code, seconds, words):
+    monkeypatch.chdir(tmp_path)
+    shown = SimpleNamespace(update=lambda *args, **kwargs: None)
+    monkeypatch.setattr(notebook, "display", lambda *args, **kwargs: shown)
+    Path("train.py").write_text(code)
+    before = psutil.Process().children()
+    with pytest.raises(RuntimeError, match=words):
+        notebook.sweep("jobs", "", seconds)
+    assert psutil.Process().children() == before
 
 
 def why_no_slurm():
