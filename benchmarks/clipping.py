@@ -82,7 +82,10 @@ SMALL: dict[str, tuple[Callable[[], nn.Module], Callable[[int], tuple[Tensor, ..
     "transformer": (SmallTransformer, lambda size: (torch.randint(1000, (size, LENGTH)),)),
 }
 REAL = {"GPT-2": (gpt2, texts), "LoRA": (gpt2_with_lora, texts), "BERT": (bert, texts)}
-WORKLOADS = SMALL | REAL
+# Chapter 5's narrowest layers, where the helper's own Python is most of what it adds.
+NARROW = {"narrow": (lambda: mlp(784, 16, 16, 10), SMALL["MLP"][1])}
+WORKLOADS = NARROW | SMALL | REAL
+TABLES = ("counts", "plain", "rivals", "sizes")
 
 # A step returns its gradients and keeps none, so that each one's peak memory includes them.
 Step = Callable[[], Sequence[Tensor | None]]
@@ -263,10 +266,10 @@ def ratio(result: sw.Comparison, name: str, baseline: str, scale: float = 1) -> 
     return f"{value:.2f} ({low:.2f} to {high:.2f})"
 
 
-def beside_rivals(workload: str, seconds: float) -> pd.DataFrame:
+def beside_rivals(workload: str, seconds: float, rivals: Sequence[str]) -> pd.DataFrame:
     # vmap cannot run the Python with which Hugging Face's models look at their masks.
-    rivals = [name for name in RIVALS if name != "vmap" or workload in SMALL]
-    steps = steps_for(workload, BATCH_SIZE if workload in SMALL else TEXTS, rivals)
+    rivals = [name for name in rivals if name != "vmap" or workload not in REAL]
+    steps = steps_for(workload, TEXTS if workload in REAL else BATCH_SIZE, rivals)
     check_agreement(steps)
     result = sw.compare(
         steps, seconds=seconds, min_rounds=12, block_seconds=BLOCK_SECONDS, peak_memory=True
@@ -319,16 +322,28 @@ def main() -> None:
         help="for each table; on a CPU the transformers get three and six times as long",
     )
     parser.add_argument("--models", nargs="*", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument(
+        "--tables",
+        nargs="+",
+        choices=TABLES,
+        default=["counts", "rivals", "sizes"],
+        help="counts of calls; time beside a plain step alone, or every rival; larger batches",
+    )
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Full backward hook is firing")  # from Opacus's first layer
     print(describe_machine(DEVICE))
-    print(f"\nA plain step's counts + what clipping adds\n{overheads().to_string()}")
+    if "counts" in options.tables:
+        print(f"\nA plain step's counts + what clipping adds\n{overheads().to_string()}")
     for workload in options.models:
-        slow = workload not in ("MLP", "CNN") and DEVICE.type == "cpu"
-        print(f"\n{workload}; ratios with 95% intervals")
-        print(beside_rivals(workload, options.seconds * (3 if slow else 1)).to_string(), flush=True)
-        if workload in SMALL:
-            print(by_batch_size(workload, options.seconds * (6 if slow else 1)).to_string())
+        is_slow = workload not in ("narrow", "MLP", "CNN") and DEVICE.type == "cpu"
+        seconds = 3 * options.seconds if is_slow else options.seconds
+        print(f"\n{workload}; ratios with 95% intervals", flush=True)
+        if "plain" in options.tables:
+            print(beside_rivals(workload, seconds, ["plain step", "stepwatch"]).to_string())
+        if "rivals" in options.tables:
+            print(beside_rivals(workload, seconds, list(RIVALS)).to_string())
+        if "sizes" in options.tables and workload in SMALL:
+            print(by_batch_size(workload, 2 * seconds if is_slow else seconds).to_string())
 
 
 if __name__ == "__main__":

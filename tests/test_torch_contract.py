@@ -74,6 +74,25 @@ def test_autograd_tells_versions_views_and_hooks():
     assert autograd.gradient_hooks_of(leaf)
 
 
+def test_autograd_gives_gradients_at_tensors_and_edges():
+    leaf, unused = torch.ones(2, requires_grad=True), torch.ones(1, requires_grad=True)
+    middle = 2 * leaf
+    inputs = (torch.autograd.graph.get_gradient_edge(middle), leaf, unused)
+    found = autograd.gradients_at(inputs, (3 * middle,), (torch.ones(2),), retain_graph=False)
+    assert (found[0].tolist(), found[1].tolist(), found[2]) == ([3, 3], [6, 6], None)
+    assert leaf.grad is None
+
+
+def test_autograd_turns_autocast_off_and_gradients_on():
+    weight = torch.ones(1, 1, requires_grad=True)
+    with torch.autocast("cpu"), torch.inference_mode():
+        with autograd.without_autocast(), autograd.with_gradients():
+            inside = weight @ weight
+        after = weight @ weight
+    assert (inside.dtype, inside.requires_grad) == (torch.float32, True)
+    assert (after.dtype, after.requires_grad) == (torch.bfloat16, False)
+
+
 def test_autograd_lets_the_hooks_after_accumulation_be_lifted():
     leaf, calls = torch.ones(2, requires_grad=True), []
     leaf.register_post_accumulate_grad_hook(calls.append)

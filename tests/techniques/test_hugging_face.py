@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers as hf
 
 import stepwatch as sw
+from stepwatch._torch import autograd
 from tests.techniques.reference import clipped_sum_of, norms_of
 from tests.techniques.tape_backend import TapeBackend
 
@@ -126,14 +127,14 @@ def assert_right_in_one_pass(model, batch):
 
 def passes_of(model, batch, monkeypatch, loss_fn=None, targets=None):
     """The forward and backward passes of one call."""
-    forward, backward, grad = [], [], torch.autograd.grad
+    forward, backward, gradients_at = [], [], autograd.gradients_at
 
-    def counted(outputs, *args, **kwargs):
-        backward.extend([1] * isinstance(outputs, list))  # A computed weight's is a lone tensor.
-        return grad(outputs, *args, **kwargs)
+    def counted(*args):
+        backward.append(1)
+        return gradients_at(*args)
 
     with monkeypatch.context() as patch, model.register_forward_hook(lambda *_: forward.append(1)):
-        patch.setattr(torch.autograd, "grad", counted)
+        patch.setattr(autograd, "gradients_at", counted)
         sw.clipped_grad_sum(model, loss_fn, batch, targets, max_norm=1)
     return len(forward), len(backward)
 
@@ -189,7 +190,7 @@ def test_a_loss_of_ones_own_that_gathers_from_the_logits(monkeypatch):
         counts.append(passes_of(model, batch, monkeypatch, loss_fn, ids))
     assert counts[1] == (1, 1)
     found, expected = (
-        sw.per_example_grads(model, loss_fn, batch, ids, method=it) for it in ("hooks", "loop")
+        sw.per_example_grads(model, loss_fn, batch, ids, method=way) for way in ("hooks", "loop")
     )
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 

@@ -209,6 +209,21 @@ def test_a_fallback_is_remembered_and_said_once():
         assert (calls == [1] * size) == (size in (6, 10))
 
 
+def test_a_slower_method_takes_over_from_the_chunk_that_hooks_cannot_do():
+    model = pair(lambda m, x: m.b(x.mm(m.a.weight.T) + m.a.bias if x.min() > 9 else m.a(x)))
+    inputs, targets = batch(size=9)
+    inputs[3:6] += 20
+    assert assert_right(model, squares, inputs, targets, chunk_size=3).method == "loop"
+
+
+def test_losses_that_no_parameter_reaches_have_norms_of_zero():
+    model, (inputs, targets) = pair(lambda m, x: m.a(x) if m.is_used else x), batch()
+    for is_used in (True, False):
+        model.is_used = is_used
+        total, norms = clip(model, squares, inputs.requires_grad_(), targets)
+    assert not any(each.any() for each in (norms, *total.values()))
+
+
 @each_method
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_a_checkpoint_that_would_lose_its_gradients_is_refused_by_name(method):
@@ -577,6 +592,28 @@ def test_nothing_is_left_behind(fail_from, method):
     assert not torch._C._len_torch_function_stack()
 
 
+def doubles_its_input_later(m, x):
+    return m.b(m.a(x.mul_(2) if m.doubles else x))
+
+
+def test_a_write_to_the_input_in_a_new_branch_reaches_only_a_copy():
+    model, (inputs, targets) = pair(doubles_its_input_later), batch()
+    before = inputs.clone()
+    for doubles in (False, True, True):
+        model.doubles = doubles
+        assert assert_right(model, squares, inputs, targets).method == "hooks"
+        assert torch.equal(inputs, before)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_write_to_the_input_that_python_cannot_see_reaches_only_a_copy():
+    double = torch.jit.CompilationUnit("def double(x):\n    return x.mul_(2)\n").double
+    model, (inputs, targets) = pair(lambda m, x: (double(x), m.b(m.a(x)))[1]), batch()
+    before = inputs.clone()
+    assert assert_right(model, squares, inputs, targets).method == "hooks"
+    assert torch.equal(inputs, before)
+
+
 def test_a_checkpoint_reaches_no_grad_and_no_optimizer_hook():
     model, steps = pair(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True)), []
     model.b.weight.grad = torch.ones(4, 4).double()
@@ -632,7 +669,7 @@ def test_a_containers_limit_counts(monkeypatch, tmp_path):
     ids=["vmap", "hooks"],
 )
 def test_gradients_that_must_be_built_are_built_in_chunks(make, monkeypatch):
-    monkeypatch.setattr("stepwatch.techniques.per_example.choice.CHUNK_BYTES", {"cpu": 2**20})
+    monkeypatch.setattr("stepwatch.techniques.per_example.methods.CHUNK_BYTES", {"cpu": 2**20})
     request = make(), squares, torch.randn(128, 256), torch.randn(128)
     clip(*request)
     assert peak_memory_of(lambda: clip(*request)) < 128 * 256 * 256 * 4 / 4
@@ -662,7 +699,7 @@ def test_clipping_takes_little_more_work_and_memory_than_a_plain_step(make, inpu
 
 
 def test_a_cpu_splits_a_batch_whose_activations_are_large(monkeypatch):
-    monkeypatch.setattr("stepwatch.techniques.per_example.choice.CPU_ACTIVATION_BYTES", 50 * 4 * 8)
+    monkeypatch.setattr("stepwatch.techniques.per_example.methods.CPU_ACTIVATION_BYTES", 50 * 4 * 8)
     calls = []
     model = counting(calls)
     assert_right(model, squares, *batch(size=130))
@@ -700,7 +737,9 @@ def by_a_choice(layer, x):
 @pytest.mark.parametrize("route", [by_a_slice, by_a_product, by_a_lookup, by_a_choice])
 def test_rows_that_only_a_later_batch_moves(route, monkeypatch):
     # Repeated rows would tie in these rankings, and the other probes are not what is tested.
-    monkeypatch.setattr("stepwatch.techniques.per_example.probe.check_independence", lambda _: True)
+    monkeypatch.setattr(
+        "stepwatch.techniques.per_example.probes.model.check_independence", lambda _: True
+    )
     model, (inputs, targets) = pair(lambda m, x: m.b(route(m.a, x).tanh())), batch()
     rising = inputs[inputs[:, 0].argsort()]
     assert clip(model, squares, rising, targets)[0].method == "hooks"

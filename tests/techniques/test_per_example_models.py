@@ -300,7 +300,7 @@ def test_the_other_ways_are_right(name, options):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_small_memory_budget_changes_nothing(name, monkeypatch):
-    monkeypatch.setattr("stepwatch.techniques.per_example.choice.CHUNK_BYTES", {"cpu": 1000})
+    monkeypatch.setattr("stepwatch.techniques.per_example.methods.CHUNK_BYTES", {"cpu": 1000})
     assert_right(*case(*MODELS[name], "cpu"))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 from unittest.mock import patch
@@ -17,10 +18,22 @@ from stepwatch._core import call_stack
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 gradient_hooks_of: Callable[[Tensor], object] = attrgetter("_backward_hooks")
 is_view = Tensor._is_view
+# `torch.autocast(enabled=False)` for every device, and `torch.inference_mode(False)`, which also
+# turns gradients on. These too run no Python.
+without_autocast: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C._DisableAutocast
+with_gradients = partial(torch._C._InferenceMode, False)
+
+
+def gradients_at(
+    inputs: tuple[Any, ...], outputs: tuple[Any, ...], seeds: tuple[Tensor, ...], retain_graph: bool
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad(allow_unused=True)`, without its two Python calls for each input."""
+    run = torch.autograd._engine_run_backward
+    return run(outputs, seeds, retain_graph, False, inputs, True, accumulate_grad=False)
 
 
 def graph_of(tensor: Tensor) -> set[Any]:
-    """The autograd nodes that lead to a tensor."""
+    """Return the autograd nodes that lead to a tensor."""
     nodes: set[Any] = set()
     waiting = [tensor.grad_fn]
     while waiting:
@@ -32,8 +45,8 @@ def graph_of(tensor: Tensor) -> set[Any]:
 
 
 def values_in_graph(tensor: Tensor) -> int:
-    """How many values the operators that led to a tensor have put out, in all."""
-    nodes = [it for it in graph_of(tensor) if not hasattr(it, "variable")]
+    """Count the values that were put out by all the operators that led to a tensor."""
+    nodes = [node for node in graph_of(tensor) if not hasattr(node, "variable")]
     outputs = [each for node in nodes for each in node._input_metadata]
     return sum(math.prod(each.shape) for each in outputs if not each.is_nested_tensor)
 
@@ -49,7 +62,7 @@ def leaves_of(nodes: set[Any]) -> list[Tensor]:
 def through_dot_grad(
     loss: Tensor, parameters: list[Tensor], leaves: list[Tensor]
 ) -> Sequence[Tensor | None]:
-    """A re-entrant checkpoint runs a backward pass of its own, which reports only through .grad."""
+    """Return gradients by way of `.grad`, the only way that a re-entrant checkpoint reports."""
     kept = [(leaf, leaf.grad, leaf._post_accumulate_grad_hooks) for leaf in parameters + leaves]
     hooks = [(registry, dict(registry)) for *_, registry in kept if registry]
     try:
@@ -77,7 +90,7 @@ def in_checkpoint_without_backward() -> bool:
 
 @contextlib.contextmanager
 def also_in_backward(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
-    """`backward()` is itself a call that a mode handles, so inside it the mode is otherwise off."""
+    """Enter a mode, and keep it on inside `backward()`, where PyTorch would turn it off."""
     run = torch.autograd._engine_run_backward
 
     def watched(*args: Any, **kwargs: Any) -> Any:

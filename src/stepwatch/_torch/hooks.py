@@ -36,7 +36,7 @@ def registries_of(owner: nn.Module | Tensor | Optimizer) -> list[Registry]:
 
 
 def global_registries() -> list[Registry]:
-    """Those whose hooks run for every layer, or for every optimizer."""
+    """Return the registries whose hooks run for every layer, or for every optimizer."""
     optimizers = import_module("torch.optim.optimizer")  # torch.optim deletes this name.
     return [
         *(Registry(nn.modules.module, f"_global{attribute}") for attribute in ON_LAYERS),
@@ -45,5 +45,5 @@ def global_registries() -> list[Registry]:
 
 
 def hooks_ever_added() -> int:
-    """A number that rises whenever any hook is registered, anywhere."""
+    """Return a number that rises whenever any hook is registered, anywhere."""
     return RemovableHandle.next_id

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -32,7 +32,7 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def trainable_in(layers: dict[str, nn.Module]) -> dict[str, Tensor]:
-    """By the names of `named_parameters`, so a tied one is there once."""
+    """Return the trainable ones of `named_parameters`, in which a tied one appears once."""
     found: dict[int, tuple[str, Tensor]] = {}
     for name, layer in layers.items():
         for key, parameter in layer._parameters.items():
@@ -42,9 +42,9 @@ def trainable_in(layers: dict[str, nn.Module]) -> dict[str, Tensor]:
 
 
 def slots_of(layers: Iterable[nn.Module], kind: str = "parameters") -> list[Slot]:
-    """Where the layers keep their "parameters" or their "buffers"."""
+    """Return the places where the layers keep their "parameters" or their "buffers"."""
     holders = [getattr(layer, f"_{kind}") for layer in layers]
-    return [(it, name) for it in holders for name, tensor in it.items() if tensor is not None]
+    return [(each, name) for each in holders for name, tensor in each.items() if tensor is not None]
 
 
 def held_in(slots: Iterable[Slot]) -> list[Tensor]:
@@ -52,7 +52,7 @@ def held_in(slots: Iterable[Slot]) -> list[Tensor]:
 
 
 def swap(slots: Sequence[Slot], tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Put the tensors in the slots, and give those that were there.
+    """Put the tensors in the slots, and return those that were there.
 
     `functional_call` would leave a layer that has two names with the wrong weights.
     """
@@ -63,40 +63,47 @@ def swap(slots: Sequence[Slot], tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def replace(slots: Sequence[Slot], change: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """Swap in a changed version of each tensor, and give those. Tied ones stay tied."""
+    """Swap in a changed version of each tensor, and return those. Tied ones stay tied."""
     tensors = held_in(slots)
-    changed = {
-        key: change(it) for key, it in dict(zip(map(id, tensors), tensors, strict=True)).items()
-    }
+    distinct = {id(tensor): tensor for tensor in tensors}
+    changed = {key: change(tensor) for key, tensor in distinct.items()}
     swap(slots, [changed[id(each)] for each in tensors])
     return list(changed.values())
 
 
-@contextlib.contextmanager
-def borrowed_modules(layers: Iterable[nn.Module]) -> Iterator[None]:
+class borrowed_modules:
     """Let these modules run on copies of their buffers, and undo what is assigned to them.
 
     Attributes go back with the buffers, since a cached table and its length must stay in step.
     """
-    layers = list(layers)
-    holders: list[Any] = [
-        holder for layer in layers for holder in (vars(layer), layer._parameters, layer._buffers)
-    ]
-    saved = [[*holder.items()] for holder in holders]
-    try:
-        if buffers := slots_of(layers, "buffers"):
-            replace(buffers, Tensor.clone)
-        yield
-    finally:
-        for holder, items in zip(holders, saved, strict=True):
-            if isinstance(holder, dict):  # TorchScript's stand-in can only be assigned to.
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        self._layers = layers
+        self._saved: list[tuple[Any, dict[str, Any]]] = []
+
+    def __enter__(self) -> None:
+        with_buffers = []
+        for layer in self._layers:
+            for holder in (vars(layer), layer._parameters, layer._buffers):
+                contents = holder.copy() if isinstance(holder, dict) else dict(holder.items())
+                self._saved.append((holder, contents))
+            if layer._buffers:
+                with_buffers.append(layer)
+        if with_buffers:
+            replace(slots_of(with_buffers, "buffers"), Tensor.clone)
+
+    def __exit__(self, *_: object) -> None:
+        for holder, contents in self._saved:
+            if isinstance(holder, dict):
                 holder.clear()
-            for name, value in items:
-                holder[name] = value
+                holder.update(contents)
+            else:  # TorchScript's stand-in for a dict can only be assigned to.
+                for name, value in contents.items():
+                    holder[name] = value
 
 
 def members_of(layer: nn.Module) -> list[dict[str, Any]]:
-    """Its parameters, buffers and children. TorchScript has none that Python can see change."""
+    """Return the dicts of a layer's parameters, buffers and children. TorchScript has none."""
     holders: list[Any] = [layer._parameters, layer._buffers, layer._modules]
     return holders if isinstance(layer._parameters, dict) else []
 
@@ -110,7 +117,8 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def eagerly() -> contextlib.AbstractContextManager[object]:
-    """Inside, compiled models run their own Python. Importing the compiler takes seconds."""
+    """Return a context in which compiled models run their own Python."""
+    # Importing the compiler takes seconds, and until it is imported nothing is compiled.
     compiled = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext()
 

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 @dataclass
 class _Opened:
-    """Registering the user's own class with PyTorch would change how their program treats it."""
+    """Wraps a `UserDict`, since registering its class with PyTorch would affect the user's code."""
 
     mapping: UserDict[Any, Any]
 

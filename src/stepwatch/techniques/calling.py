@@ -16,7 +16,7 @@ MEANS = {F.cross_entropy, F.nll_loss, F.mse_loss, F.l1_loss, F.binary_cross_entr
 
 
 def checked_model(model: object, loss_fn: object) -> tuple[dict[str, nn.Module], dict[str, Tensor]]:
-    """Its layers and its trainable parameters, by name."""
+    """Check both arguments, and return the model's layers and trainable parameters by name."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be an nn.Module, not a {type(model).__name__}. "
@@ -27,7 +27,9 @@ def checked_model(model: object, loss_fn: object) -> tuple[dict[str, nn.Module],
             f"loss_fn must be a function of (outputs, targets), not a {type(loss_fn).__name__}. "
             'For example: nn.CrossEntropyLoss(reduction="none"), or None for the model\'s own loss.'
         )
-    if not (parameters := trainable_in(layers := named_layers(model))):
+    layers = named_layers(model)
+    parameters = trainable_in(layers)
+    if not parameters:
         raise ValueError(
             "The model has no trainable parameter, so there is no gradient. "
             "Call requires_grad_(True) on the ones that you want to train."
@@ -40,11 +42,12 @@ def checked_model(model: object, loss_fn: object) -> tuple[dict[str, nn.Module],
 
 
 def label(name: str, layer: nn.Module) -> str:
-    return f"{f'Layer {name!r}' if name else 'The model'} ({type(layer).__name__})"
+    kind = type(layer).__name__
+    return f"Layer {name!r} ({kind})" if name else f"The model ({kind})"
 
 
 def outputs_of(model: nn.Module, inputs: Any) -> Any:
-    """A tuple is the model's arguments, and a mapping its keywords, unless it takes one whole."""
+    """Call the model with a tuple as its arguments, or a dict as its keywords if they fit."""
     if isinstance(inputs, tuple):
         return model(*inputs)
     if not isinstance(inputs, Mapping):
@@ -72,7 +75,7 @@ def _takes_keywords(forward: Callable[..., Any], keys: tuple[str, ...]) -> bool:
 
 
 def own_loss(outputs: Any, targets: object = None) -> Tensor:
-    """What stands in for a `loss_fn` of None."""
+    """Return the loss that the model computed itself, in place of a `loss_fn` of None."""
     if isinstance(outputs, Tensor):
         return outputs
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
@@ -88,7 +91,6 @@ class MeansByExample(TorchFunctionMode):
     """Splits a model's own mean loss by example, taking its rows to be in the examples' order."""
 
     def __init__(self, size: int) -> None:
-        super().__init__()
         self._size = size
 
     def __torch_function__(
@@ -98,7 +100,8 @@ class MeansByExample(TorchFunctionMode):
         is_mean = func in MEANS and kwargs["reduction"] == "mean" and kwargs.get("weight") is None
         if not is_mean or not args[1].ndim or len(args[1]) % self._size:
             return func(*args, **kwargs)
+        targets = args[1]
         losses = func(*args, **kwargs | {"reduction": "none"}).reshape(self._size, -1)
-        if "ignore_index" not in kwargs or args[1].is_floating_point():
+        if "ignore_index" not in kwargs or targets.is_floating_point():
             return losses.mean(1)
-        return losses.sum(1) / (args[1] != kwargs["ignore_index"]).reshape(self._size, -1).sum(1)
+        return losses.sum(1) / (targets != kwargs["ignore_index"]).reshape(self._size, -1).sum(1)

@@ -38,7 +38,6 @@ class WithoutNoise(TorchFunctionMode):
         if name in CONSTANTS:
             result.detach().fill_(CONSTANTS[name])
         elif name == "randint":
-            result.fill_(
-                args[0] if len(args) > 1 and isinstance(args[1], int) else kwargs.get("low", 0)
-            )
+            has_low_and_high = len(args) > 1 and isinstance(args[1], int)
+            result.fill_(args[0] if has_low_and_high else kwargs.get("low", 0))
         return result

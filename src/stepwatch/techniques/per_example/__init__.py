@@ -1,7 +1,12 @@
-"""Per-example gradients and clipping.
+"""Per-example gradients and clipping. A step goes through these modules in order.
 
-`api` gathers the results of the method that `choice` picks. `job` checks the request, and `probe`
-tests that the examples are independent. `separately` holds the loop and vmap. The one-pass method
-is `hooks`: a `recorder` taps the calls that `layers` has a rule for, `rows` finds whose each row
-is, `routing` says when that has to be found again, and `parts` does the algebra.
+1. `api` has the public functions, and `arguments` checks what they were given and makes a `Job`.
+2. `methods` splits the batch into chunks, and runs the fastest method that is right for the model.
+3. Record: `hooks` is the one-pass method. Its `recorder` keeps the input of each call that `layers`
+   has a rule for, and `backward` pairs those with their output gradients, often as `factors`.
+   The slower methods, vmap and a loop, are in `separately`.
+4. Norms, scale, sum: `clipping`.
+
+`probes` tests the model when it is first seen. Later steps only look up what it found, and
+`steering` notices when that may no longer hold.
 """

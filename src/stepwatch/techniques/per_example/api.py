@@ -1,9 +1,8 @@
-"""`per_example_grads` and `clipped_grad_sum`: gather what a method yields, and report on it."""
+"""The public functions, `per_example_grads` and `clipped_grad_sum`, and their result."""
 
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -11,12 +10,14 @@ from torch import Tensor, nn
 
 from stepwatch._core.arguments import check_positive
 from stepwatch._core.display import format_bytes
+from stepwatch._torch.autograd import without_autocast
 from stepwatch.measuring.memory import free_memory
 from stepwatch.techniques.calling import LossFunction
-from stepwatch.techniques.per_example import choice
-from stepwatch.techniques.per_example.choice import Chunks, Gathered
-from stepwatch.techniques.per_example.job import Job, Tensors, make_job
-from stepwatch.techniques.per_example.parts import built, clipped
+from stepwatch.techniques.per_example import clipping
+from stepwatch.techniques.per_example.arguments import Tensors, make_job
+from stepwatch.techniques.per_example.factors import Factors, build
+from stepwatch.techniques.per_example.job import Job
+from stepwatch.techniques.per_example.methods import CHUNK_BYTES, Chunks
 
 Method = Literal["auto", "hooks", "vmap", "loop"]
 
@@ -54,7 +55,7 @@ def per_example_grads(
     method: Method = "auto",
     chunk_size: int | None = None,
 ) -> Gradients:
-    """The gradient of each example's loss, as one backward pass per example would give it.
+    """Return the gradient of each example's loss, as one backward pass per example would.
 
     The model's weights, buffers and ``.grad`` are left as they were. A gradient that is not finite
     is returned as it is, with a ``RuntimeWarning`` that names the example.
@@ -81,9 +82,25 @@ def per_example_grads(
         MemoryError: The result would not fit. Nothing has been allocated.
     """
     job = make_job(model, loss_fn, inputs, targets)
-    _check_room(job)
-    gradients, _ = _run(job, method, chunk_size, lambda chunks: _stack(job, chunks))
-    return gradients
+    _check_free_memory(job)
+    chunks = Chunks(job, method, chunk_size)
+    gradients: dict[str, Tensor] = {}
+    done = 0
+    for count, uses in chunks:
+        for name, parameter in job.parameters.items():
+            found = uses.pop(name, [])
+            with without_autocast():
+                piece = build(found) if found else parameter.new_zeros(())
+            if count == job.size and Factors in map(type, found):  # It is new, so needs no copy.
+                gradients[name] = piece.to(parameter.dtype).contiguous()
+                continue
+            if name not in gradients:
+                gradients[name] = parameter.new_empty(job.size, *parameter.shape)
+            gradients[name][done : done + count] = piece
+        done += count
+    means = [each.reshape(job.size, -1).mean(1).to(job.device) for each in gradients.values()]
+    _warn_if_not_finite(torch.stack(means).mean(0))
+    return Gradients(gradients, chunks.method, chunks.skipped)
 
 
 def clipped_grad_sum(
@@ -113,63 +130,34 @@ def clipped_grad_sum(
         max_norm = max_norm.item()
     check_positive(max_norm, "max_norm", "a number")
     job = make_job(model, loss_fn, inputs, targets)
-    return _run(job, method, chunk_size, lambda chunks: _clip(job, chunks, float(max_norm)))
-
-
-def _run(
-    job: Job, method: str, chunk_size: int | None, gather: Callable[[Chunks], Gathered]
-) -> tuple[Gradients, Tensor]:
-    (tensors, sizes), used, skipped = choice.run(job, method, chunk_size, gather)
-    _report_non_finite(sizes)
-    return Gradients(tensors, used, skipped), sizes
-
-
-def _stack(job: Job, chunks: Chunks) -> Gathered:
-    """All the gradients, and for each example a number that is finite only if they all are."""
-    gradients: dict[str, Tensor] = {}
-    done = 0
-    for count, parts in chunks:
-        for name, parameter in job.parameters.items():
-            with job.without_autocast(), torch.no_grad():
-                piece = built(parts.pop(name)).to(parameter.dtype) if name in parts else None
-            if count == job.size and piece is not None and _owns_its_memory(piece, gradients):
-                gradients[name] = piece
-                continue
-            if name not in gradients:
-                gradients[name] = parameter.new_empty(job.size, *parameter.shape)
-            gradients[name][done : done + count] = 0 if piece is None else piece
-        done += count
-    totals = [each.reshape(job.size, -1).mean(1).to(job.device) for each in gradients.values()]
-    return gradients, torch.stack(totals).mean(0)
-
-
-def _owns_its_memory(piece: Tensor, others: dict[str, Tensor]) -> bool:
-    """Two biases that are added together get one gradient, and the caller may scale in place."""
-    storage = piece.untyped_storage()
-    if not piece.is_contiguous() or storage.nbytes() != piece.nbytes:
-        return False
-    return all(each.untyped_storage().data_ptr() != storage.data_ptr() for each in others.values())
-
-
-def _clip(job: Job, chunks: Chunks, max_norm: float) -> Gathered:
+    chunks = Chunks(job, method, chunk_size)
     totals: dict[str, Tensor] = {}
-    norms = []
-    for count, parts in chunks:
-        with job.without_autocast(), torch.no_grad():
-            sums, lengths = clipped(parts, max_norm) if parts else ({}, torch.zeros(count))
-        norms.append(lengths.to(job.device))
-        for name, total in sums.items():
-            totals[name] = totals[name].add_(total) if name in totals else total
-    gradients = {}
+    chunk_norms = []
+    for count, uses in chunks:  # Each chunk is recorded by a forward and a backward pass.
+        if not uses:  # No parameter had any part in these examples' losses.
+            chunk_norms.append(torch.zeros(count, device=job.device))
+            continue
+        with without_autocast():
+            gradients = clipping.PackedGradients(uses)
+            norms = gradients.norms()
+            scales = clipping.scales_for(norms, float(max_norm))
+            for name, total in gradients.weighted_sums(scales).items():
+                totals[name] = totals[name].add_(total) if name in totals else total
+        chunk_norms.append(norms.to(job.device))
+
+    norms = chunk_norms[0] if len(chunk_norms) == 1 else torch.cat(chunk_norms)
+    if _warn_if_not_finite(norms):  # An infinite norm's scale of zero would hide its example.
+        totals = {name: total.fill_(torch.nan) for name, total in totals.items()}
+    result = Gradients((), chunks.method, chunks.skipped)
     for name, parameter in job.parameters.items():
         total = totals[name] if name in totals else torch.zeros_like(parameter)
-        gradients[name] = total if total.dtype == parameter.dtype else total.to(parameter.dtype)
-    return gradients, norms[0] if len(norms) == 1 else torch.cat(norms)
+        result[name] = total if total.dtype == parameter.dtype else total.to(parameter.dtype)
+    return result, norms
 
 
-def _check_room(job: Job) -> None:
+def _check_free_memory(job: Job) -> None:
     needed = job.size * job.bytes_per_example
-    if needed > choice.CHUNK_BYTES["cpu"] and needed > (free := free_memory(job.device)):
+    if needed > CHUNK_BYTES["cpu"] and needed > (free := free_memory(job.device)):
         raise MemoryError(
             f"The gradients of {job.size:,} examples take {format_bytes(needed)}, and "
             f"{format_bytes(free)} is free on {job.device}. Pass fewer examples at a time, freeze "
@@ -177,13 +165,16 @@ def _check_room(job: Job) -> None:
         )
 
 
-def _report_non_finite(sizes: Tensor) -> None:
-    if not math.isfinite(abs(sizes.sum().item())):
-        rows = (~sizes.isfinite()).nonzero().flatten().tolist()
-        listed = ", ".join(map(str, rows[:10])) + ", ..." * (len(rows) > 10)
-        warnings.warn(
-            f"The gradient or its norm is not finite for {len(rows)} of {len(sizes)} examples "
-            f"(index {listed}). Look at their inputs and losses, and skip this step.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+def _warn_if_not_finite(summaries: Tensor) -> bool:
+    """Name each example whose gradient's norm or mean is not finite. Return whether any is."""
+    if math.isfinite(abs(summaries.sum().item())):
+        return False
+    rows = (~summaries.isfinite()).nonzero().flatten().tolist()
+    listed = ", ".join(map(str, rows if len(rows) <= 10 else [*rows[:10], "..."]))
+    warnings.warn(
+        f"The gradient or its norm is not finite for {len(rows)} of {len(summaries)} examples "
+        f"(index {listed}). Look at their inputs and losses, and skip this step.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return True

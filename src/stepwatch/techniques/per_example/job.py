@@ -1,32 +1,21 @@
-"""A checked request for per-example gradients, and a safe way to run its model."""
+"""A model with its loss function and a batch, and the safe way to run them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from operator import itemgetter
-from statistics import mode
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stepwatch._torch.modules import BatchNorm, borrowed_modules, eagerly
-from stepwatch._torch.trees import tensors_in
-from stepwatch.techniques.calling import (
-    LossFunction,
-    MeansByExample,
-    checked_model,
-    label,
-    outputs_of,
-    own_loss,
-)
+from stepwatch._torch.autograd import with_gradients
+from stepwatch._torch.modules import borrowed_modules, eagerly
+from stepwatch.techniques.calling import LossFunction, MeansByExample, outputs_of, own_loss
 
-Tensors = Tensor | Sequence[Tensor] | Mapping[str, Any]
-Arrange = Callable[[Sequence[Tensor]], Any]
-WORTH_A_LOOK = {BatchNorm, nn.parallel.DistributedDataParallel}
-NOTHING = contextlib.nullcontext()
-BATCH_COUNT = "num_items_in_batch"  # Hugging Face's Trainer adds it to each batch.
+#: Puts a list of tensors back into the form that the user passed: a tensor, a tuple or a dict.
+Rebuild = Callable[[Sequence[Tensor]], Any]
+NO_MODE = contextlib.nullcontext()
 
 
 class NotCovered(Exception):
@@ -43,66 +32,58 @@ class NoAnswer(ValueError):
 
 @dataclass
 class Job:
-    """`arrange` turns `inputs` and `targets` back into what the user passed."""
+    """A checked request. Each tensor in `inputs` and `targets` has a row for each example."""
 
     model: nn.Module
     loss_fn: LossFunction | None
-    inputs: tuple[Tensor, ...]
-    targets: tuple[Tensor, ...]
-    arrange: tuple[Arrange, Arrange]
+    inputs: list[Tensor]
+    targets: list[Tensor]
+    rebuild_inputs: Rebuild
+    rebuild_targets: Rebuild
     modules: dict[str, nn.Module]
-    parameters: dict[str, Tensor]
-    # The bytes of the narrowest number in the forward pass, once a probe has found that out.
-    narrowest: int = 8
+    parameters: dict[str, Tensor]  #: Only the trainable ones.
+    narrowest_bytes: int = 8  #: Of any number in the forward pass, once a probe has found out.
 
     def __post_init__(self) -> None:
+        parameters = self.parameters.values()
         self.size = self.inputs[0].shape[0]
-        self.device = next(iter(self.parameters.values())).device
-        self.in_autocast = torch.is_autocast_enabled(self.device.type)
-        self.names_by_id = dict(
-            zip(map(id, self.parameters.values()), self.parameters, strict=True)
-        )
-        self.example_shapes = tuple([tensor.shape[1:] for tensor in (*self.inputs, *self.targets)])
-
-    @property
-    def numbers_in(self) -> int:
-        return max(1, sum(map(Tensor.numel, self.inputs)))
+        first = next(iter(parameters))
+        self.device, self.on_cpu = first.device, first.is_cpu
+        self.in_autocast = torch.is_autocast_enabled("cpu" if self.on_cpu else self.device.type)
+        self.names_by_id = dict(zip(map(id, parameters), self.parameters, strict=True))
+        self.shapes = tuple(map(attrgetter("shape"), self.inputs + self.targets))
 
     @property
     def bytes_per_example(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters.values())
 
-    def changed(self, change: Callable[[Tensor], Tensor]) -> "Job":
-        """The same job, with `change` applied to each tensor of the batch."""
-        inputs, targets = tuple(map(change, self.inputs)), tuple(map(change, self.targets))
-        rest = self.arrange, self.modules, self.parameters, self.narrowest
-        return Job(self.model, self.loss_fn, inputs, targets, *rest)
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Job":
+        """Return the same job, with `change` applied to each tensor of the batch."""
+        inputs, targets = [*map(change, self.inputs)], [*map(change, self.targets)]
+        return replace(self, inputs=inputs, targets=targets)
 
     def rows(self, which: slice | list[int]) -> "Job":
-        return self.changed(lambda tensor: tensor[which])
+        return self.map(lambda tensor: tensor[which])
 
-    def chunks(self, size: int) -> list["Job"]:
-        if size >= self.size:
-            return [self]
-        return [self.rows(slice(at, at + size)) for at in range(0, self.size, size)]
+    def outputs(self, inputs: list[Tensor]) -> Any:
+        return outputs_of(self.model, self.rebuild_inputs(inputs))
 
-    def copy(self) -> "Job":
-        """A model may write to its inputs, and some batches are run more than once."""
-        return self.changed(Tensor.clone)
+    def losses(self, mode: Any = NO_MODE, batch: list[Tensor] | None = None) -> Tensor:
+        """Return one loss for each example, from a forward pass that runs inside `mode`.
 
-    def outputs(self) -> Any:
-        return outputs_of(self.model, self.arrange[0](self.inputs))
-
-    def losses(self, watcher: contextlib.AbstractContextManager[Any] = NOTHING) -> Tensor:
-        with watcher:
-            if self.loss_fn is not None:
-                losses = self.loss_fn(self.outputs(), self.arrange[1](self.targets))
-            else:
-                with MeansByExample(self.size):
-                    losses = own_loss(self.outputs())
-        if self.loss_fn is None and losses.ndim == 0:
+        The model may write to its inputs and targets, so it gets `batch` or copies in their place.
+        """
+        batch = batch or [*map(Tensor.clone, self.inputs + self.targets)]
+        inputs, targets = batch[: len(self.inputs)], batch[len(self.inputs) :]
+        if self.loss_fn is not None:
+            with mode:
+                losses = self.loss_fn(self.outputs(inputs), self.rebuild_targets(targets))
+            return _checked_losses(losses, self.size)
+        with mode, MeansByExample(self.size):
+            losses = own_loss(self.outputs(inputs))
+        if losses.ndim == 0:
             raise NotCovered("the model's own loss cannot be split by example")
-        if self.loss_fn is None and not len(losses) == losses.numel() == self.size:
+        if not len(losses) == losses.numel() == self.size:
             raise NoAnswer(
                 f"The model's own loss has shape {tuple(losses.shape)} for a batch of {self.size}. "
                 "Make the model return one loss for each example, or pass a loss_fn that does."
@@ -110,135 +91,23 @@ class Job:
         return _checked_losses(losses, self.size)
 
     def loss_alone(self, copies: int) -> Tensor:
-        """Of one example. A model that squeezes its output needs it twice to make a batch."""
-        batch = self.changed(lambda tensor: torch.cat([tensor] * copies))
+        """Return the loss of this job's only example, run as a batch of `copies` of itself."""
+        batch = self.map(lambda tensor: torch.cat([tensor] * copies))
         if self.loss_fn is not None:
             return batch.losses()[0]
-        return _checked_losses(own_loss(batch.outputs()).reshape(-1)[:1], 1)[0]
-
-    def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, enabled=False) if self.in_autocast else NOTHING
+        return _checked_losses(own_loss(self.outputs(batch.inputs)).reshape(-1)[:1], 1)[0]
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Run the model eagerly and with gradients, and leave it as it was."""
-        cached = torch.is_autocast_cache_enabled()
-        # Leaving inference mode turns gradients on, as it does from no_grad.
-        with_gradients = NOTHING if torch.is_grad_enabled() else torch.inference_mode(False)
+        """Run the model eagerly and with gradients, and then leave it as it was."""
+        was_caching = torch.is_autocast_cache_enabled()
         try:
             # A cached cast of a weight would outlive the call, and keep its graph alive.
-            torch.set_autocast_cache_enabled(cached and not self.in_autocast)
-            with with_gradients, borrowed_modules(self.modules.values()), eagerly():
+            torch.set_autocast_cache_enabled(was_caching and not self.in_autocast)
+            with with_gradients(), borrowed_modules(self.modules.values()), eagerly():
                 yield
         finally:
-            torch.set_autocast_cache_enabled(cached)
-
-
-def make_job(
-    model: nn.Module, loss_fn: LossFunction | None, inputs: Tensors, targets: Tensors | None
-) -> Job:
-    modules, parameters = checked_model(model, loss_fn)
-    for name, module in modules.items():
-        if not WORTH_A_LOOK.isdisjoint(type(module).__mro__):  # quicker than isinstance
-            _check_module(name, module)
-    if loss_fn is None and targets is not None:
-        raise NoAnswer(
-            "With a loss_fn of None, nothing would use the targets. Put them among the inputs, "
-            'under the name that the model gives them, such as "labels".'
-        )
-    if loss_fn is None and isinstance(inputs, Mapping) and inputs.get(BATCH_COUNT) is not None:
-        raise NoAnswer(
-            f"inputs[{BATCH_COUNT!r}] asks the model to divide its loss by a count over the whole "
-            "batch, so each example's loss would depend on the others. Leave that key out, and "
-            "each example gets the mean over its own labels. Or pass a loss_fn that gives one loss "
-            "for each example."
-        )
-    batch, arrange_inputs = _opened("inputs", inputs)
-    labels, arrange_targets = _opened("targets", targets)
-    _check_sizes(batch | labels)
-    if isinstance(inputs, Tensor):
-        arrange_inputs = tuple
-    arrange = arrange_inputs, arrange_targets
-    return Job(
-        model, loss_fn, (*batch.values(),), (*labels.values(),), arrange, modules, parameters
-    )
-
-
-def _check_module(name: str, module: nn.Module) -> None:
-    name = label(name, module)
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        raise NoAnswer(
-            f"{name} is a DistributedDataParallel wrapper, which averages gradients across ranks. "
-            "Pass its .module, and all-reduce the result yourself."
-        )
-    if module.training or module.running_mean is None:
-        how = "without running statistics" if module.running_mean is None else "in training mode"
-        raise NoAnswer(
-            f"{name} is a BatchNorm layer {how}, so its examples have no separate gradients. "
-            "Use GroupNorm, or keep running statistics and call model.eval()."
-        )
-
-
-def _opened(name: str, given: Any) -> tuple[dict[str, Tensor], Arrange]:
-    """The tensors that have a row for each example, and the way to put others in their places."""
-    arrange: Arrange
-    if given is None and name == "targets":
-        return {}, lambda _: None
-    if isinstance(given, Mapping):
-        keys = _batched_keys(name, given)
-        named = {f"{name}[{key!r}]": given[key] for key in keys}
-
-        def arrange(tensors: Sequence[Tensor]) -> Any:
-            return {**given, **dict(zip(keys, tensors, strict=True))}
-
-    elif isinstance(given, tuple | list) and given:
-        named, arrange = {f"{name}[{at}]": each for at, each in enumerate(given)}, tuple
-    else:
-        named, arrange = {name: given}, itemgetter(0)
-    for key, tensor in named.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(
-                f"{key} is a {type(tensor).__name__}, and {name} must be a tensor, a tuple of "
-                "tensors or a dict. Convert it, or if all the examples share it, pass it in a dict."
-            )
-        if tensor.ndim == 0:
-            raise NoAnswer(f"{key} has no batch dimension. Give it one row for each example.")
-        named[key] = tensor.detach().requires_grad_() if tensor.requires_grad else tensor
-    return named, arrange
-
-
-def _batched_keys(name: str, given: Mapping[str, Any]) -> list[str]:
-    sizes = {key: it.shape[0] for key, it in given.items() if isinstance(it, Tensor) and it.ndim}
-    if not sizes:
-        raise TypeError(
-            f"{name} holds no tensor with a row for each example. If it is from a tokenizer, "
-            'pass that return_tensors="pt".'
-        )
-    # A first dimension of 1 is shared by the examples, unless there is no other.
-    size = mode([each for each in sizes.values() if each != 1] or [1])
-    for key in given.keys() - sizes.keys():
-        listed = isinstance(given[key], list | tuple | np.ndarray) and len(given[key]) == size
-        if size > 1 and (listed or (size,) in [it.shape[:1] for it in tensors_in(given[key])]):
-            raise NoAnswer(
-                f"{name}[{key!r}] seems to have an entry for each example, and only a tensor can "
-                "be split with the batch. Make it one, or leave it out. If all the examples share "
-                "it, keep it in the model."
-            )
-    return [key for key in sizes if sizes[key] == size]
-
-
-def _check_sizes(tensors: dict[str, Tensor]) -> None:
-    sizes = {key: tensor.shape[0] for key, tensor in tensors.items()}
-    if len(set(sizes.values())) > 1:
-        listed = ", ".join(f"{key} has {size}" for key, size in sizes.items())
-        raise NoAnswer(
-            f"The batch sizes differ: {listed}. Put the examples along the first dimension of each."
-        )
-    if 0 in sizes.values():
-        raise NoAnswer(
-            "The batch is empty. If your sampler can draw no examples, use zeros as that step's "
-            "gradient; private training must still add its noise."
-        )
+            torch.set_autocast_cache_enabled(was_caching)
 
 
 def _checked_losses(losses: object, size: int) -> Tensor:

@@ -1,13 +1,12 @@
-"""Watching one forward pass, and tapping each place where a weight meets the examples.
+"""Records one forward pass, with a tap on each call in which a weight meets the examples.
 
-The hooks sit on PyTorch's functions and not on modules, so a subclass, a tied weight or a call of
+The taps sit on PyTorch's functions and not on modules, so a subclass, a tied weight or a call of
 `F.linear` needs no special case. A tapped call runs on a stand-in for its weight. Any parameter
 that autograd can still reach from the loss therefore has a use that no tap covers.
 """
 
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any
 
@@ -18,8 +17,9 @@ from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
 from stepwatch._torch.autograd import is_view, version_of
-from stepwatch.techniques.per_example import layers, routing
 from stepwatch.techniques.per_example.job import Job, NotCovered
+from stepwatch.techniques.per_example.layers import ADDED, RULES, Tap
+from stepwatch.techniques.per_example.steering import MIXING, STEERING, Steering
 
 BROADCASTING = {"where", "masked_fill", "maximum", "minimum"} | {
     form.format(name)
@@ -37,86 +37,97 @@ _OPEN_ATTENTION = types.FunctionType(
 )
 
 
-@dataclass(slots=True)
-class Tap:
-    """One covered call. `as_rows` gives its output's gradient a row for each of `rows`."""
+class Recording(TorchFunctionMode):
+    """Runs a job's forward pass, and keeps its losses and taps.
 
-    edge: GradientEdge
-    rows: Tensor
-    version: int
-    formulas: list[tuple[Tensor, layers.Formula]]
-    as_rows: Callable[[Tensor], Tensor] | None
-
-
-class Recorder(TorchFunctionMode):
-    """Runs a job's forward pass.
-
-    It sorts tensors into those that come from the batch, and *shared* ones, which come from
-    parameters and constants alone. That is only a guide to where to tap: `hooks` checks the result.
-    With `guess`, a constant with as many rows as the batch is taken to have one for each example,
-    as a state of zeros has.
+    It sorts tensors into those that come from the batch, and those that come from parameters and
+    constants alone. That is only a guide to where to tap, since the probes check the result. With
+    `guess`, a constant with as many rows as the batch counts as part of it, as a state of zeros is.
 
     Attributes:
         path: The functions that were called, which tells one way through the model from another.
-        hidden_use: Whether a parameter was used with gradients off, as a checkpoint does.
+        key: Is equal for two recordings if each row of each tap must belong to the same example.
+        has_hidden_use: Whether a parameter was used with gradients off, as in a checkpoint.
     """
 
-    def __init__(self, job: Job, guess: bool) -> None:
-        super().__init__()
+    def __init__(self, job: Job, guess: bool, share_inputs: bool = False) -> None:
         self.taps: list[Tap] = []
         self.stand_ins: list[Tensor] = []
-        self.path: list[object] = []
-        self.routing = routing.Routing(job.size)
-        self.hidden_use, self.guess = False, guess
-        self._size, self._own_loss = job.size, job.loss_fn is None
-        job = job.copy()
-        self._from_batch = dict.fromkeys(job.names_by_id, False)
-        self._from_batch |= dict.fromkeys(map(id, (*job.inputs, *job.targets)), True)
-        self.losses = job.losses(watcher=self)
+        self.steering = Steering(job.size)
+        self.has_hidden_use, self.guess = False, guess
+        self._size, self._is_own_loss = job.size, job.loss_fn is None
+        self._calls: list[object] = []
+        # Covered layers only read their input, so its copy can wait until another call needs it.
+        self._uncopied: dict[int, Tensor] = {}
+        batch = []
+        for tensor in job.inputs:
+            if share_inputs and not tensor.requires_grad and not tensor.is_inference():
+                batch.append(tensor.data)
+                self._uncopied[id(batch[-1])] = batch[-1]
+            else:
+                batch.append(tensor.clone())
+        batch += map(Tensor.clone, job.targets)
+        self._from_batch = dict.fromkeys(job.names_by_id, False)  # by a tensor's id
+        self._from_batch |= dict.fromkeys(map(id, batch), True)
+
+        self.losses = job.losses(self, batch)
+        self.path = tuple(self._calls)
+        # Where a dimension is 1, two orders of the rows can coincide that otherwise differ.
+        sizes: list[object] = []
+        for shape in job.shapes:
+            sizes.append(shape[1:])
+        for tap in self.taps:
+            sizes.append(tap.rows.shape[0] // job.size)
+        self.key = (self.path, *sizes, hash("|".join(self.steering.values)))
 
     def __torch_function__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         # This runs for every call in the model, so the usual way through it calls no other Python.
-        kwargs, name, known = kwargs or {}, getattr(func, "__name__", ""), self._from_batch
+        kwargs, name, from_batch = kwargs or {}, getattr(func, "__name__", ""), self._from_batch
         if func in DIFFERENTIATING:
             raise NotCovered("the forward pass or the loss takes a gradient of its own")
         if func is _ATTENTION:
             with self:
                 return _OPEN_ATTENTION(*args, **kwargs)
+        self._calls.append(name)
+
+        batch_arguments, has_weight = 0, False
         values = [*args, *kwargs.values()]
-        from_batch, has_weight = 0, False
         for value in values:
             if isinstance(value, Tensor):
-                if known.get(id(value), value.requires_grad):
-                    from_batch += 1
+                if from_batch.get(id(value), value.requires_grad):
+                    batch_arguments += 1
+                    if id(value) in self._uncopied and (func not in RULES or "out" in kwargs):
+                        self._uncopied.pop(id(value)).data = value.clone()
                 elif value.requires_grad:
                     has_weight = True
             elif isinstance(value, (tuple, list)):
-                values += value
-        self.path.append(name)
-        if (from_batch and name in routing.STEERING) or (from_batch > 1 and name in routing.MIXING):
-            self.routing.see(name, args, kwargs)
+                values += value  # The loop goes on to these.
+        has_batch = batch_arguments > 0
+        if (has_batch and name in STEERING) or (batch_arguments > 1 and name in MIXING):
+            self.steering.observe(name, args, kwargs)
 
         result = None
         if has_weight:
             if not torch.is_grad_enabled():
-                self.hidden_use = True
-            elif from_batch and func in layers.RULES:
-                result = self._tap_layer(layers.RULES[func](*args, **kwargs))
-            elif from_batch and name in BROADCASTING:
+                self.has_hidden_use = True
+            elif has_batch and func in RULES:
+                result = self._run_tapped(RULES[func](*args, **kwargs))
+            elif has_batch and name in BROADCASTING:
                 result = self._tap_broadcast(func, args, kwargs)
-            elif from_batch and func is F.scaled_dot_product_attention:
+            elif has_batch and func is F.scaled_dot_product_attention:
                 result = self._tap_attention(*args, **kwargs)
-            elif not from_batch and name in ("expand", "repeat"):
+            elif not has_batch and name in ("expand", "repeat"):
                 result = self._tap_copies(args[0], func(*args, **kwargs))
-                from_batch = result is not None
+                has_batch = result is not None
         if result is None:
             result = func(*args, **kwargs)
+
         values = [result]
         for value in values:
             if isinstance(value, Tensor):
-                known[id(value)] = from_batch > 0 or (
+                from_batch[id(value)] = has_batch or (
                     self.guess
                     and not value.requires_grad
                     and value.ndim > 1
@@ -126,108 +137,93 @@ class Recorder(TorchFunctionMode):
                 values += value
         return result
 
-    def _is_weight(self, value: object) -> bool:
-        shared = isinstance(value, Tensor) and not self._from_batch.get(id(value), True)
-        return shared and value.requires_grad  # type: ignore[attr-defined]
-
-    def _tap_layer(self, call: layers.Call | None) -> Tensor | None:
-        if call is None or not (rows := call.rows.shape[0]) or rows % self._size:
+    def _run_tapped(self, tap: Tap | None, may_return_view: bool = False) -> Tensor | None:
+        """Make a call on stand-ins for its weights. Return None if it cannot be tapped."""
+        if tap is None or tap.rows.shape[0] == 0 or tap.rows.shape[0] % self._size:
             return None
-        weights, formulas = [], []
-        for weight, formula in zip(call.weights, call.formulas, strict=True):
+        arguments, trainable = [], []
+        for weight, formula in tap.weights:
             if weight is not None and self._from_batch.get(id(weight), weight.requires_grad):
                 return None
             if weight is not None and weight.requires_grad:
-                formulas.append((weight, formula))
+                trainable.append((weight, formula))
                 weight = weight.detach().requires_grad_()
                 self.stand_ins.append(weight)
-            weights.append(weight)
-        if not formulas:
+            arguments.append(weight)
+        if not trainable:
             return None
-        output = call.run(*weights)
-        # An in-place change to a view sends the gradient round the view's own node.
-        output = output.clone() if is_view(output) else output
-        self._add_tap(output, call.rows, formulas, call.as_rows)
-        return output if call.shape is None else output.view(call.shape)
+        output = tap.run(*arguments)
+        if output.is_complex():
+            raise NotCovered("the model computes with complex numbers")
+        # Only behind a tap can the row probe show whose each of the model's own losses is.
+        if self._is_own_loss and self.steering.is_unpredictable and not self.taps:
+            raise NotCovered("rows are moved before the first trainable layer; pass a loss_fn")
+        # An in-place change to a view would send the gradient round the view's own node.
+        if is_view(output) and not may_return_view:
+            output = output.clone()
+        assert output.grad_fn is not None
+        tap.weights, tap.version = trainable, version_of(tap.rows)
+        tap.edge = GradientEdge(output.grad_fn, output.output_nr)
+        self.taps.append(tap)
+        self._calls.append(Tap)
+        return output if tap.output_shape is None else output.view(tap.output_shape)
+
+    # The rest covers weights that are broadcast over the batch, and not passed to a layer.
+
+    def _is_batch(self, value: object) -> bool:
+        return isinstance(value, Tensor) and self._from_batch.get(id(value), value.requires_grad)
+
+    def _is_weight(self, value: object) -> bool:
+        return isinstance(value, Tensor) and value.requires_grad and not self._is_batch(value)
 
     def _tap_broadcast(
         self, func: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor | None:
-        places = [at for at, each in enumerate(args) if self._is_weight(each)]
-        batches = [
-            it
-            for it in args
-            if isinstance(it, Tensor) and self._from_batch.get(id(it), it.requires_grad)
-        ]
-        if len(places) != 1 or not batches:
+        """Cover arithmetic between one weight and the batch, such as `x * scale`."""
+        places = [place for place, value in enumerate(args) if self._is_weight(value)]
+        batch = max(filter(self._is_batch, args), key=Tensor.dim, default=None)
+        if len(places) != 1 or batch is None:
             return None
-        [at], batch = places, max(batches, key=Tensor.dim)
-        weight = args[at]
-        # A number with no dimensions has a say of its own in the dtype of the result.
+        place, weight = places[0], args[places[0]]
+        # A tensor with no dimensions follows other rules for the dtype of the result.
         if weight.ndim > batch.ndim or (weight.ndim == 0 and weight.dtype != batch.dtype):
             return None
         spread = self._spread(weight, batch.shape)
-        return None if spread is None else func(*args[:at], spread, *args[at + 1 :], **kwargs)
+        return None if spread is None else func(*args[:place], spread, *args[place + 1 :], **kwargs)
 
     def _tap_attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Any = None,
-        *rest: Any,
-        **more: Any,
+        self, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor | None:
-        """A learnt bias for each pair of positions, which all the examples share."""
+        """Cover a learnt bias for each pair of positions, which all the examples share."""
         bias = self._spread(attn_mask, query.shape) if self._is_weight(attn_mask) else None
         if bias is None:
             return None
-        return F.scaled_dot_product_attention(query, key, value, bias, *rest, **more)
+        return F.scaled_dot_product_attention(query, key, value, bias, *args, **kwargs)
 
     def _tap_copies(self, weight: Tensor, copies: Tensor) -> Tensor | None:
-        own = (1,) * (copies.ndim - weight.ndim) + weight.shape
-        if all(mine in (1, size) for mine, size in zip(own, copies.shape, strict=True)):
+        """Cover a weight that is expanded or repeated over the batch, such as a class token."""
+        own_shape = (1,) * (copies.ndim - weight.ndim) + weight.shape
+        if all(own in (1, size) for own, size in zip(own_shape, copies.shape, strict=True)):
             spread = self._spread(weight, copies.shape)
             return None if spread is None else spread.expand_as(copies).clone()
-        if copies.shape != (self._size * own[0], *own[1:]):
+        if copies.shape != (self._size * own_shape[0], *own_shape[1:]):
             return None
-        # Whole copies, one below the other.
-        spread = self._spread(weight, torch.Size((self._size, *own)))
+        spread = self._spread(weight, (self._size, *own_shape))  # whole copies, one below another
         return None if spread is None else spread.reshape(copies.shape)
 
-    def _spread(self, weight: Tensor, shape: torch.Size) -> Tensor | None:
-        """A copy of a broadcast weight for each row, whose gradient is then that row's."""
-        own = [1] * (len(shape) - weight.ndim) + list(weight.shape)
-        axes = [axis for axis, size in enumerate(shape) if own[axis] == 1 and size == self._size]
-        if not axes and own[:1] == [1] and shape[0] and shape[0] % self._size == 0:
-            axes = [0]  # Each example has several rows, such as the windows of an image.
-        if not axes:
+    def _spread(self, weight: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+        """Expand a weight along the batch's axis of `shape`, so each row gets its own gradient."""
+        sizes = [1] * (len(shape) - weight.ndim) + list(weight.shape)
+        axes = [axis for axis, size in enumerate(shape) if sizes[axis] == 1 and size == self._size]
+        if not axes and sizes[:1] != [1]:
             return None
-        axis, weight_shape = axes[0], weight.shape
-        self.stand_ins.append(weight.detach().requires_grad_())
-        spread = self.stand_ins[-1].expand(*own[:axis], shape[axis], *own[axis + 1 :])
+        # Failing that, each example may have several rows, such as the windows of an image.
+        axis = axes[0] if axes else 0
+        sizes[axis] = row_count = shape[axis]
 
-        def formula(rows: Tensor, grads: Tensor, count: int) -> Tensor:
-            return layers.summed(rows, grads, count).reshape(count, *weight_shape)
+        def as_rows(grads: Tensor) -> Tensor:
+            return grads.movedim(axis, 0).reshape(row_count, *weight.shape)
 
-        rows = torch.empty(shape[axis], 0)
-        self._add_tap(spread, rows, [(weight, formula)], methodcaller("movedim", axis, 0))
-        self.path.append(axis)
-        return spread
-
-    def _add_tap(
-        self,
-        output: Tensor,
-        rows: Tensor,
-        formulas: list[tuple[Tensor, layers.Formula]],
-        as_rows: Callable[[Tensor], Tensor] | None,
-    ) -> None:
-        if output.is_complex():
-            raise NotCovered("the model computes with complex numbers")
-        # Behind a tap, the row probe shows whose each of the model's own losses is.
-        if self._own_loss and self.routing.unpredictable and not self.taps:
-            raise NotCovered("rows are moved before the first trainable layer; pass a loss_fn")
-        assert output.grad_fn is not None
-        edge = GradientEdge(output.grad_fn, output.output_nr)
-        self.taps.append(Tap(edge, rows, version_of(rows), formulas, as_rows))
-        self.path.append(Tap)
+        self._calls.append(axis)
+        rows, run = torch.empty(row_count, 0), methodcaller("expand", sizes)
+        return self._run_tapped(Tap(rows, [(weight, ADDED)], run, as_rows), may_return_view=True)

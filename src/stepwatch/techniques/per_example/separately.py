@@ -12,30 +12,31 @@ from stepwatch._core.display import without_warning
 from stepwatch._torch.autograd import graph_of, has_custom_function, leaves_of, through_dot_grad
 from stepwatch._torch.modules import held_in, slots_of, swap
 from stepwatch.measuring.errors import widened
+from stepwatch.techniques.per_example.factors import Chunk
 from stepwatch.techniques.per_example.job import Job, NotCovered
-from stepwatch.techniques.per_example.parts import Parts
 
-NO_BATCHING_RULE = "There is a performance drop"
+NO_BATCHING_RULE = "There is a performance drop"  # How a warning of vmap's begins.
 
 
-def by_loop(job: Job, copies: int) -> Iterator[tuple[int, Parts]]:
-    for example in job.chunks(1):
+def by_loop(job: Job, copies: int) -> Iterator[Chunk]:
+    for row in range(job.size):
         with job.borrowed():
-            gradients = ordinary_gradients(job, example.loss_alone(copies))
+            gradients = ordinary_gradients(job, job.rows(slice(row, row + 1)).loss_alone(copies))
         yield 1, {name: [widened(gradient).unsqueeze(0)] for name, gradient in gradients.items()}
 
 
-def by_vmap(job: Job, copies: int) -> Parts:
-    slots = [slot for slot in slots_of(job.modules.values()) if slot[0][slot[1]].requires_grad]
+def by_vmap(job: Job, copies: int) -> Chunk:
+    all_slots = slots_of(job.modules.values())
+    slots = [(holder, key) for holder, key in all_slots if holder[key].requires_grad]
     names = [job.names_by_id[id(parameter)] for parameter in held_in(slots)]
 
     def loss(weights: dict[str, Any], inputs: Any, targets: Any) -> Tensor:
         swap(slots, [weights[name] for name in names])
-        example = replace(job, inputs=inputs, targets=targets).changed(lambda row: row[None])
+        example = replace(job, inputs=inputs, targets=targets).map(lambda row: row[None])
         return example.loss_alone(copies)
 
     weights = {name: weight.detach() for name, weight in job.parameters.items()}
-    batch = job.changed(Tensor.detach)
+    batch = job.map(Tensor.detach)
     run = torch.func.vmap(torch.func.grad_and_value(loss), (None, 0, 0), randomness="different")
     # The fused attention kernels have no batching rules.
     with job.borrowed(), sdpa_kernel(SDPBackend.MATH), without_warning(NO_BATCHING_RULE):
@@ -44,11 +45,11 @@ def by_vmap(job: Job, copies: int) -> Parts:
     for name, parameter in job.parameters.items():
         if id(parameter) in reached:
             raise NotCovered(f"{name} is also used through a reference from outside its module")
-    return {name: [widened(gradients[name].detach())] for name in job.parameters}
+    return job.size, {name: [widened(gradients[name].detach())] for name in job.parameters}
 
 
 def ordinary_gradients(job: Job, loss: Tensor) -> dict[str, Tensor]:
-    """What `loss.backward()` would add to each parameter's `.grad`."""
+    """Return what `loss.backward()` would add to each parameter's `.grad`."""
     parameters = list(job.parameters.values())
     nodes = graph_of(loss)
     if has_custom_function(nodes):

@@ -1,4 +1,4 @@
-"""What may decide, from one call to the next, which row belongs to which example.
+"""Notices values that may change, from one step to the next, which row belongs to which example.
 
 The row probe costs two more backward passes, so its answer is kept. That is sound for a later call
 that runs the same functions on the same shapes, provided that no value steers them differently.
@@ -32,58 +32,64 @@ UNPREDICTABLE = {
     *("index_add", "index_copy", "index_put", "index_reduce"),
 }
 STEERING = READING | INDEXING | CUTTING | UNPREDICTABLE | {f"{name}_" for name in UNPREDICTABLE}
-MOST_NOTED = 2**20  # numbers in one tensor
+MAX_NOTED = 2**20  # numbers in one tensor
 
 
-class Routing:
+class Steering:
+    """What steered the rows in one forward pass, on a batch of `size` examples."""
+
     def __init__(self, size: int) -> None:
-        self.noted: list[str] = []
-        self.picked_from: list[tuple[GradientEdge, Tensor]] = []  # each with a tensor like it
-        self.unpredictable = False
+        self.values: list[str] = []  #: The noted values.
+        #: The tensors that were picked from within rows, each with an empty one of its shape.
+        self.picked_from: list[tuple[GradientEdge, Tensor]] = []
+        self.is_unpredictable = False
         self._size = size
 
-    def see(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """A call of one of `STEERING` or `MIXING` on tensors from the batch, before it runs."""
+    def observe(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Take note of a `STEERING` or `MIXING` call on tensors from the batch, before it runs."""
         rest = (*args[1:], *kwargs.values())
         if not args:
-            self.unpredictable = True
+            self.is_unpredictable = True
         elif name in READING | CUTTING:
             self._note(args[:1] if name in READING else rest)
         elif name in MIXING:
-            tensors = tensors_in((args, kwargs))
-            self.unpredictable |= any(it.ndim < 3 or len(it) % self._size for it in tensors)
+            # Only a batched product keeps the rows of its first dimension apart.
+            if any(each.ndim < 3 or len(each) % self._size for each in tensors_in((args, kwargs))):
+                self.is_unpredictable = True
         elif name in ("__getitem__", "__setitem__"):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
-            self.unpredictable |= bool(index) and _moves_rows(index[0])
+            if index and _moves_rows(index[0]):
+                self.is_unpredictable = True
             picks = name == "__getitem__" and _picks_within_rows(args[0], index)
             self._note(index[:1] if picks and self._pick_from(args[0]) else index)
         elif name in INDEXING:
             given = taken_apart(rest[1:] if name == "roll" else rest)[1].leaves  # not the shifts
-            axes = [it % (args[0].ndim or 1) for it in given if isinstance(it, int)] or [0]
+            axes = [axis % (args[0].ndim or 1) for axis in given if isinstance(axis, int)] or [0]
             within = name in GATHERING and 0 not in axes
-            self.unpredictable |= 0 in axes and all(map(_moves_rows, tensors_in(rest)))
+            if 0 in axes and all(map(_moves_rows, tensors_in(rest))):
+                self.is_unpredictable = True
             if within and not args[0].requires_grad:  # Such a lookup acts only through its result.
                 rest = (getattr(torch, name)(*args, **kwargs),)
             self._note(axes if within and self._pick_from(args[0]) else rest)
         else:
-            self.unpredictable = True
+            self.is_unpredictable = True
 
     def _pick_from(self, tensor: Tensor) -> bool:
-        # Without a gradient, there is no way to show whose its rows are.
-        if usable := tensor.requires_grad and len(tensor) % self._size == 0:
-            like = tensor.new_empty(1).expand_as(tensor)
-            self.picked_from.append((get_gradient_edge(tensor), like))
-        return usable
+        """Keep a tensor for the row probe, if it has the gradient and rows that the probe needs."""
+        if not tensor.requires_grad or len(tensor) % self._size:
+            return False
+        self.picked_from.append((get_gradient_edge(tensor), tensor.new_empty(1).expand_as(tensor)))
+        return True
 
     def _note(self, values: Any) -> None:
         for value in values:
             if not isinstance(value, Tensor):
-                self.noted.append(repr(value))
-            elif value.numel() <= MOST_NOTED:
+                self.values.append(repr(value))
+            elif value.numel() <= MAX_NOTED:
                 content = value.detach().cpu().double().numpy().tobytes()
-                self.noted.append(f"{value.shape}{hash(content)}")
+                self.values.append(f"{value.shape}{hash(content)}")
             else:
-                self.unpredictable = True
+                self.is_unpredictable = True
 
 
 def _moves_rows(index: Any) -> bool:

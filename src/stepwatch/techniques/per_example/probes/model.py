@@ -1,8 +1,8 @@
-"""Experiments on the user's model, which say what its layer types cannot."""
+"""Probes of the model itself: whether its examples are independent, and how it can be run."""
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointError
 
-from stepwatch._torch.autograd import in_checkpoint_without_backward
+from stepwatch._torch.autograd import in_checkpoint_without_backward, version_of
 from stepwatch._torch.generators import preserved_randomness
 from stepwatch._torch.trees import tensors_in
-from stepwatch.measuring.errors import length
+from stepwatch.measuring.errors import length, relative_error
 from stepwatch.techniques.calling import label
+from stepwatch.techniques.per_example.factors import build
 from stepwatch.techniques.per_example.job import Job, NoAnswer, NotCovered
-from stepwatch.techniques.per_example.parts import built
 from stepwatch.techniques.per_example.separately import by_vmap, ordinary_gradients
 from stepwatch.techniques.without_noise import WithoutNoise
 
@@ -24,33 +24,25 @@ from stepwatch.techniques.without_noise import WithoutNoise
 TOLERANCES = {8: 1e-9, 4: 1e-4}
 HALF_TOLERANCE = 5e-2
 TF32_TOLERANCE = 1e-2
+ByName = dict[str, Tensor]
 
 
 @contextlib.contextmanager
-def trial(job: Job) -> Iterator[None]:
-    """A run that leaves no trace, so that the next one draws the same random numbers."""
+def dry_run(job: Job) -> Iterator[None]:
+    """Run the model and leave no trace, so that the next run draws the same random numbers."""
     with preserved_randomness(), job.borrowed():
         yield
 
 
 def tolerance(job: Job, same_kernels: bool = False) -> float:
-    if job.narrowest not in TOLERANCES:
+    if job.narrowest_bytes not in TOLERANCES:
         return HALF_TOLERANCE
     # A GPU may pick TF32 for one shape and not for another.
-    rounds = job.narrowest == 4 and job.device.type != "cpu" and not same_kernels
-    return TF32_TOLERANCE if rounds else TOLERANCES[job.narrowest]
+    may_use_tf32 = job.narrowest_bytes == 4 and not job.on_cpu and not same_kernels
+    return TF32_TOLERANCE if may_use_tf32 else TOLERANCES[job.narrowest_bytes]
 
 
-def _distance(these: Iterable[Tensor], those: Iterable[Tensor]) -> float:
-    """Relative to the larger of the two; NaN if either is not finite."""
-    these, those = list(these), list(those)
-    gap = length(a - b for a, b in zip(these, those, strict=True))
-    return gap / max(length(these), length(those)) if gap else 0.0
-
-
-def check_gradients(
-    job: Job, found: dict[str, Tensor], expected: dict[str, Tensor], method: str
-) -> None:
+def check_gradients(job: Job, found: ByName, expected: ByName, method: str) -> None:
     # A gradient that should be zero is all rounding, so it is judged against the whole.
     floor = 0.1 * length(expected.values())
     if not math.isfinite(floor):
@@ -69,51 +61,49 @@ def check_independence(job: Job) -> bool:
     if job.size < 2:
         return False
     conclusive = True
-    # PyTorch scales these gradients by counts over the batch, although no loss is affected.
-    by_count = {
-        id(module.weight)
-        for module in job.modules.values()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.scale_grad_by_freq
-    }
-    names = [name for name, parameter in job.parameters.items() if id(parameter) not in by_count]
+    # PyTorch scales some gradients by counts over the batch, although no loss is affected.
+    names = job.names_by_id.copy()
+    for module in job.modules.values():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.scale_grad_by_freq:
+            names.pop(id(module.weight), None)
 
     def outcome(batch: Job, kept: list[int]) -> tuple[Tensor, list[Tensor]]:
-        losses, gradients = _steady_pass(batch, lambda: batch.copy().losses()[kept])
-        return losses, [gradients[name] for name in names]
+        losses, gradients = _noiseless_pass(batch, lambda: batch.losses()[kept])
+        return losses, [gradients[name] for name in names.values()]
 
-    everyone = range(job.size)
-    for parity in (0, 1):
-        kept = list(everyone[parity::2])
-        # A neighbour takes each other place, so that a batch that is sorted by length stays so.
-        altered = job.rows([max(row - (row % 2 != parity), parity) for row in everyone])
+    for first in (0, 1):
+        kept = list(range(first, job.size, 2))
+        # A kept neighbour replaces each other example, so that a sorted batch stays sorted.
+        altered = job.rows([row if row % 2 == first else abs(row - 1) for row in range(job.size)])
         losses, gradients = outcome(job, kept)
         try:
             new_losses, new_gradients = outcome(altered, kept)
         except Exception:
             raise NotCovered("the model rejects a batch with some examples repeated") from None
-        gaps = _distance([losses], [new_losses]), _distance(gradients, new_gradients)
+        gaps = relative_error([new_losses], [losses]), relative_error(new_gradients, gradients)
         if any(gap > tolerance(job, same_kernels=True) for gap in gaps):
             _refuse(job, altered, kept, repeated=outcome(job, kept)[0], losses=losses)
-        conclusive &= math.isfinite(sum(gaps)) and length(gradients) > 0
-        conclusive &= not all(map(torch.equal, job.inputs, altered.inputs))
+        is_unaltered = all(map(torch.equal, job.inputs, altered.inputs))
+        if is_unaltered or not (math.isfinite(sum(gaps)) and length(gradients) > 0):
+            conclusive = False
     return conclusive
 
 
-def _steady_pass(job: Job, get_losses: Callable[[], Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-    """Losses and the gradient of their sum, with the model's noise held still."""
-    with trial(job):
+def _noiseless_pass(job: Job, get_losses: Callable[[], Tensor]) -> tuple[Tensor, ByName]:
+    """Return the losses and the gradient of their sum, with the model's noise held still."""
+    with dry_run(job):
         with WithoutNoise():
             losses = get_losses()
         # A checkpoint would rerun its dropout in the backward pass, so there one seed has to do.
         with contextlib.suppress(CheckpointError):
             return losses.detach(), ordinary_gradients(job, losses.sum())
-    with trial(job):
+    with dry_run(job):
         losses = get_losses()
         return losses.detach(), ordinary_gradients(job, losses.sum())
 
 
 def _refuse(job: Job, altered: Job, kept: list[int], repeated: Tensor, losses: Tensor) -> None:
-    if _distance([losses], [repeated]) > tolerance(job, same_kernels=True):
+    if relative_error([repeated], [losses]) > tolerance(job, same_kernels=True):
         raise NoAnswer(
             "The model gives other losses each time that it runs on the same batch from the same "
             "seed, so its examples cannot be shown to be independent. Draw random numbers from "
@@ -128,31 +118,33 @@ def _refuse(job: Job, altered: Job, kept: list[int], repeated: Tensor, losses: T
 
 
 def _culprit(job: Job, altered: Job, kept: list[int]) -> str:
-    """The first module to return different rows for the kept examples, given the same ones."""
+    """Name the first module that gives the kept examples other outputs for the same inputs."""
 
     def rows_of(values: Any) -> list[Tensor]:
         values = values if isinstance(values, tuple | list) else [values]
         tensors = [value for value in values if isinstance(value, Tensor)]
         return [each[kept].detach().double() for each in tensors if each.shape[:1] == (job.size,)]
 
-    def calls_in(batch: Job) -> list[tuple[nn.Module, list[Tensor], list[Tensor]]]:
-        calls: list[tuple[nn.Module, list[Tensor], list[Tensor]]] = []
-        with contextlib.ExitStack() as hooks, trial(batch):
+    def calls_in(batch: Job) -> list[Any]:
+        calls = []
+
+        def keep_call(module: nn.Module, inputs: Any, outputs: Any) -> None:
+            calls.append((module, rows_of(inputs), rows_of(outputs)))
+
+        with contextlib.ExitStack() as hooks, dry_run(batch):
             for module in job.modules.values():
                 if not isinstance(module, torch.jit.ScriptModule):
-                    hook = module.register_forward_hook(
-                        lambda m, given, made: calls.append((m, rows_of(given), rows_of(made)))
-                    )
-                    hooks.enter_context(hook)
-            batch.copy().losses(WithoutNoise())
+                    hooks.enter_context(module.register_forward_hook(keep_call))
+            batch.losses(WithoutNoise())
         return calls
 
     def same(these: list[Tensor], those: list[Tensor]) -> bool:
         return len(these) == len(those) and all(map(torch.equal, these, those))
 
     names = {module: name for name, module in job.modules.items()}
-    for (module, given, made), (_, *other) in zip(calls_in(job), calls_in(altered), strict=False):
-        if given and same(given, other[0]) and not same(made, other[1]):
+    pairs = zip(calls_in(job), calls_in(altered), strict=False)
+    for (module, inputs, outputs), (_, new_inputs, new_outputs) in pairs:
+        if inputs and same(inputs, new_inputs) and not same(outputs, new_outputs):
             return label(names[module], module)
     if job.loss_fn is None:
         return "The model's own loss, or its backward pass,"
@@ -160,14 +152,14 @@ def _culprit(job: Job, altered: Job, kept: list[int]) -> str:
 
 
 def copies_needed(job: Job) -> int:
-    """How many copies of one example make a batch that the model accepts."""
+    """Return 1, or 2 for a model that cannot run one example alone, as when it squeezes."""
     try:
-        with trial(job):
+        with dry_run(job):
             job.rows(slice(1)).loss_alone(1)
     except Exception:
-        with trial(job), WithoutNoise():
+        with dry_run(job), WithoutNoise():
             two, three = (job.rows(slice(1)).loss_alone(copies) for copies in (2, 3))
-        if job.loss_fn is None and _distance([two], [three]) > HALF_TOLERANCE:
+        if job.loss_fn is None and relative_error([two], [three]) > HALF_TOLERANCE:
             raise NoAnswer(
                 "The model cannot run one example alone, and its own loss grows with the batch. "
                 "Pass a loss_fn that gives one loss for each example."
@@ -176,11 +168,9 @@ def copies_needed(job: Job) -> int:
     return 1
 
 
-def survey(job: Job) -> tuple[int, float]:
-    """The bytes of the narrowest number in use, and the largest activation's per input number.
-
-    The model may enter autocast itself, so its parameters do not tell the first.
-    """
+def survey(job: Job) -> tuple[int, float, bool]:
+    """Watch one forward pass, and return the first three fields of `Findings`."""
+    # The model may enter autocast itself, so its parameters alone do not show the narrowest.
     widths = {parameter.real.element_size() for parameter in job.parameters.values()}
     sizes = [0]
 
@@ -189,7 +179,13 @@ def survey(job: Job) -> tuple[int, float]:
             self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
         ) -> Any:
             if not torch.is_grad_enabled() and in_checkpoint_without_backward():
-                _refuse_lost_gradients(job, tensors_in((args, kwargs)))
+                for tensor in tensors_in((args, kwargs)):
+                    if name := job.names_by_id.get(id(tensor)):
+                        raise NoAnswer(
+                            f"{name} is used inside a re-entrant checkpoint whose inputs need no "
+                            "gradient, so PyTorch gives it none, in ordinary training too. "
+                            "Pass use_reentrant=False."
+                        )
             result = func(*args, **kwargs or {})
             if isinstance(result, Tensor) and result.grad_fn and result.is_floating_point():
                 widths.add(result.element_size())
@@ -197,28 +193,22 @@ def survey(job: Job) -> tuple[int, float]:
                     sizes.append(result.nbytes)
             return result
 
-    with trial(job), Watcher():
-        job.copy().outputs()
-    return min(widths), max(sizes) / job.numbers_in
+    with dry_run(job), Watcher():
+        inputs = [tensor.clone() for tensor in job.inputs]
+        job.outputs(inputs)
+    input_size = max(1, sum(tensor.numel() for tensor in inputs))
+    return min(widths), max(sizes) / input_size, any(map(version_of, inputs))
 
 
-def _refuse_lost_gradients(job: Job, tensors: list[Tensor]) -> None:
-    for name in filter(None, map(job.names_by_id.get, map(id, tensors))):
-        raise NoAnswer(
-            f"{name} is used inside a re-entrant checkpoint whose inputs need no gradient, so "
-            "PyTorch gives it none, in ordinary training too. Pass use_reentrant=False."
-        )
-
-
-def check_batch_is_irrelevant(job: Job, copies: int) -> None:
-    """One pass over the batch must give an example the loss that it has alone."""
-    with trial(job):
-        together = job.copy().losses(WithoutNoise()).detach()
+def check_loss_alone(job: Job, copies: int) -> None:
+    """Raise unless an example has the same loss in its batch as it has alone."""
+    with dry_run(job):
+        together = job.losses(WithoutNoise()).detach()
     largest, rounding = together.abs().max().item(), 4 * torch.finfo(together.dtype).eps
     if not 10 * rounding < largest < math.inf:
         raise NotCovered("the losses are too small, or not finite, to be checked", lasting=False)
     for row in {int(together.abs().argmax()), job.size - 1}:
-        with trial(job), WithoutNoise():
+        with dry_run(job), WithoutNoise():
             alone = job.rows([row]).loss_alone(copies).item()
         if abs(together[row].item() - alone) > tolerance(job) * (largest + abs(alone)) + rounding:
             raise NotCovered("an example's loss is not the same alone as in its batch")
@@ -226,9 +216,9 @@ def check_batch_is_irrelevant(job: Job, copies: int) -> None:
 
 def check_vmap(job: Job, copies: int) -> None:
     pair = job.rows(slice(2))
-    with trial(job):
+    with dry_run(job):
         by_vmap(pair, copies)
-    with trial(job), WithoutNoise():
-        found = {name: built(parts)[0] for name, parts in by_vmap(pair, copies).items()}
-    _, expected = _steady_pass(job, lambda: job.rows([0]).loss_alone(copies))
+    with dry_run(job), WithoutNoise():
+        found = {name: build(uses)[0] for name, uses in by_vmap(pair, copies)[1].items()}
+    _, expected = _noiseless_pass(job, lambda: job.rows([0]).loss_alone(copies))
     check_gradients(job, found, expected, "vmap")
