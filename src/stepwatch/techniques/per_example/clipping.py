@@ -64,7 +64,7 @@ class PackedGradients:
                 sequences.append(uses)
         if sequences:
             norms.append(_norms_from_gram_matrices(sequences))
-        total: Tensor = vector_norm(_stack(norms), dim=0)
+        total: Tensor = vector_norm(_stack(norms), dim=1)
         return total
 
     def weighted_sums(self, scales: Tensor) -> dict[str, Tensor]:
@@ -73,8 +73,7 @@ class PackedGradients:
         for name in list(self._built):
             gradient = self._built.pop(name)
             rows = gradient if gradient.ndim == 2 else gradient.reshape(gradient.shape[0], -1)
-            total = torch.mv(rows.t(), scales.to(rows))
-            sums[name] = total if gradient.ndim == 2 else total.view(gradient.shape[1:])
+            sums[name] = torch.mm(scales.view(1, -1).to(rows), rows).view(gradient.shape[1:])
         if self._vector_sizes:
             vectors = sums.pop(ALL_VECTORS).split_with_sizes([*self._vector_sizes.values()])
             sums.update(zip(self._vector_sizes, vectors, strict=True))
@@ -134,9 +133,9 @@ def _norms_from_gram_matrices(weights: list[list[Factors]]) -> Tensor:
             diagonals.append(term.diagonal(dim1=1, dim2=2).sum(1))
         else:  # A pair of two uses also stands for its mirror image.
             shares.append(2 * term.sum((1, 2)))
-    squares = _stack(shares).sum(0)
+    squares = _stack(shares).sum(1)
     norms = squares.clamp(min=0).sqrt()
-    for row in (squares < CANCELLATION * _stack(diagonals).sum(0)).nonzero().flatten().tolist():
+    for row in (squares < CANCELLATION * _stack(diagonals).sum(1)).nonzero().flatten().tolist():
         exact = []
         for uses in weights:
             alone = [Factors(use.shape, use.left[row], use.right[row], count=1) for use in uses]
@@ -155,5 +154,5 @@ def _gram_matrix(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:
-    """Stack tensors that may be on several devices, as a model's layers may be."""
-    return torch.stack([*map(methodcaller("to", tensors[0].device), tensors)])
+    """Stack tensors as columns. They may be on several devices, as a model's layers may be."""
+    return torch.stack([*map(methodcaller("to", tensors[0].device), tensors)], dim=-1)
