@@ -83,14 +83,12 @@ def test_autograd_gives_gradients_at_tensors_and_edges():
     assert leaf.grad is None
 
 
-def test_autograd_turns_autocast_off_and_gradients_on():
-    weight = torch.ones(1, 1, requires_grad=True)
-    with torch.autocast("cpu"), torch.inference_mode():
-        with autograd.without_autocast(), autograd.with_gradients():
-            inside = weight @ weight
-        after = weight @ weight
-    assert (inside.dtype, inside.requires_grad) == (torch.float32, True)
-    assert (after.dtype, after.requires_grad) == (torch.bfloat16, False)
+def test_autograd_turns_autocast_off_for_a_while():
+    matrix = torch.ones(1, 1)
+    with torch.autocast("cpu"):
+        with autograd.without_autocast():
+            assert (matrix @ matrix).dtype == torch.float32
+        assert (matrix @ matrix).dtype == torch.bfloat16
 
 
 def test_autograd_lets_the_hooks_after_accumulation_be_lifted():

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from operator import attrgetter
 from typing import Any
 from unittest.mock import patch
@@ -18,10 +17,8 @@ from stepwatch._core import call_stack
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 gradient_hooks_of: Callable[[Tensor], object] = attrgetter("_backward_hooks")
 is_view = Tensor._is_view
-# `torch.autocast(enabled=False)` for every device, and `torch.inference_mode(False)`, which also
-# turns gradients on. These too run no Python.
+# `torch.autocast(enabled=False)` for every device, which runs no Python either.
 without_autocast: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C._DisableAutocast
-with_gradients = partial(torch._C._InferenceMode, False)
 
 
 def gradients_at(

@@ -78,7 +78,9 @@ def _unpack(name: str, given: Any) -> tuple[dict[str, Tensor], Rebuild]:
     if given is None and name == "targets":
         return {}, lambda _: None
     if isinstance(given, (tuple, list)) and given:
-        named, rebuild = {f"{name}[{index}]": each for index, each in enumerate(given)}, tuple
+        named, rebuild = {}, tuple
+        for index, each in enumerate(given):
+            named[f"{name}[{index}]"] = each
     elif isinstance(given, Tensor) or not isinstance(given, Mapping):
         named, rebuild = {name: given}, itemgetter(0)
     else:

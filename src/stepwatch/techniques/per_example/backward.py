@@ -67,29 +67,29 @@ def gradients_of(
         computed: dict[Tensor, list[Use]] = defaultdict(list)  # weights that are no parameters
         # In the last chunk, let go of each layer's tensors as soon as they have been used.
         waiting = tapped if start + count == job.size else tapped.copy()
-        with autograd.without_autocast():
-            while waiting:
-                tap, grad, is_interleaved = waiting.pop()
-                if grad is None:
-                    continue
-                rows = tap.rows.detach()
-                if is_interleaved:
-                    rows, grad = deinterleave(rows, job.size), deinterleave(grad, job.size)
-                if count < job.size:
-                    each = len(rows) // job.size
-                    chunk = slice(start * each, (start + count) * each)
-                    rows, grad = rows[chunk], grad[chunk]
-                if rows.dtype in NARROW or grad.dtype in NARROW:
-                    rows, grad = widened(rows), widened(grad)
-                for weight, formula in tap.weights:
-                    use = grad if formula is None else formula(grad, rows, count)
-                    if isinstance(use, Tensor) and use.ndim > weight.ndim + 1:  # It has pixels.
-                        use = use.sum(tuple(range(2, use.ndim)))
-                    if isinstance(use, Tensor) and use.shape[0] > count:
-                        use = use.reshape(count, -1, *weight.shape).sum(1)
-                    name = job.names_by_id.get(id(weight))
-                    (computed[weight] if name is None else uses[name]).append(use)
-            for weight, weight_uses in computed.items():
+        while waiting:
+            tap, grad, is_interleaved = waiting.pop()
+            if grad is None:
+                continue
+            rows = tap.rows.detach()
+            if is_interleaved:
+                rows, grad = deinterleave(rows, job.size), deinterleave(grad, job.size)
+            if count < job.size:
+                each = len(rows) // job.size
+                chunk = slice(start * each, (start + count) * each)
+                rows, grad = rows[chunk], grad[chunk]
+            if rows.dtype in NARROW or grad.dtype in NARROW:
+                rows, grad = widened(rows), widened(grad)
+            for weight, formula in tap.weights:
+                use = grad if formula is None else formula(grad, rows, count)
+                if isinstance(use, Tensor) and use.ndim > weight.ndim + 1:  # It has pixels.
+                    use = use.sum(tuple(range(2, use.ndim)))
+                if isinstance(use, Tensor) and use.shape[0] > count:
+                    use = use.reshape(count, -1, *weight.shape).sum(1)
+                name = job.names_by_id.get(id(weight))
+                (computed[weight] if name is None else uses[name]).append(use)
+        for weight, weight_uses in computed.items():
+            with autograd.without_autocast():
                 for name, use in _trace_to_parameters(job, recording, weight, build(weight_uses)):
                     uses[name].append(use)
         yield count, uses

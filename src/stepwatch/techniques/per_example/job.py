@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepwatch._torch.autograd import with_gradients
 from stepwatch._torch.modules import borrowed_modules, eagerly
 from stepwatch.techniques.calling import LossFunction, MeansByExample, outputs_of, own_loss
 
@@ -100,11 +99,13 @@ class Job:
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Run the model eagerly and with gradients, and then leave it as it was."""
+        # Leaving inference mode turns gradients on, as it does from no_grad.
+        grad_mode = NO_MODE if torch.is_grad_enabled() else torch.inference_mode(False)
         was_caching = torch.is_autocast_cache_enabled()
         try:
             # A cached cast of a weight would outlive the call, and keep its graph alive.
             torch.set_autocast_cache_enabled(was_caching and not self.in_autocast)
-            with with_gradients(), borrowed_modules(self.modules.values()), eagerly():
+            with grad_mode, borrowed_modules(self.modules.values()), eagerly():
                 yield
         finally:
             torch.set_autocast_cache_enabled(was_caching)

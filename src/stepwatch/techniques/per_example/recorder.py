@@ -147,7 +147,8 @@ class Recording(TorchFunctionMode):
                 return None
             if weight is not None and weight.requires_grad:
                 trainable.append((weight, formula))
-                weight = weight.detach().requires_grad_()
+                # One stand-in that needs a gradient is enough to put the output in the graph.
+                weight = weight.detach().requires_grad_(len(trainable) == 1)
                 self.stand_ins.append(weight)
             arguments.append(weight)
         if not trainable:
@@ -161,9 +162,8 @@ class Recording(TorchFunctionMode):
         # An in-place change to a view would send the gradient round the view's own node.
         if is_view(output) and not may_return_view:
             output = output.clone()
-        assert output.grad_fn is not None
         tap.weights, tap.version = trainable, version_of(tap.rows)
-        tap.edge = GradientEdge(output.grad_fn, output.output_nr)
+        tap.edge = GradientEdge(output.grad_fn, output.output_nr)  # type: ignore[arg-type]
         self.taps.append(tap)
         self._calls.append(Tap)
         return output if tap.output_shape is None else output.view(tap.output_shape)
