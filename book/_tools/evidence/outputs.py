@@ -6,6 +6,9 @@ from html import escape
 from typing import Any
 
 import nh3
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
 
 from book._tools.evidence.matching import Run
 from book._tools.evidence.notebook import tags_of
@@ -49,7 +52,13 @@ def html_of(outputs: list[Any], run: Run, cell: Any, url_of: ImageUrl) -> Iterat
         elif "text/html" in data:
             yield "html", CLEANER.clean(data["text/html"])
         elif text := output.get("text", data.get("text/plain", "")).rstrip():
-            yield "text", _preformatted(text)
+            language = printed_language(cell)
+            yield "text", _highlighted(text, language) if language else _preformatted(text)
+
+
+def printed_language(cell: Any) -> str | None:
+    """The language of the source code that a cell prints, if its metadata names one."""
+    return cell.metadata.get("mystnb", {}).get("text_lexer")  # type: ignore[no-any-return]
 
 
 def earlier_version_html(run: Run) -> str:
@@ -59,6 +68,10 @@ def earlier_version_html(run: Run) -> str:
         return line
     url = f"../{run_page_name(run.executed)}.html"
     return f'{line} <a href="{escape(url)}">See it as it was executed</a>.'
+
+
+def _highlighted(source: str, language: str) -> str:
+    return highlight(source, get_lexer_by_name(language), HtmlFormatter())  # type: ignore[no-any-return]
 
 
 def _preformatted(text: str) -> str:

@@ -16,7 +16,7 @@ from PIL import Image
 from book._tools.checkout import BookError
 from book._tools.evidence.matching import Run, claims_in
 from book._tools.evidence.notebook import Notebook, tags_of
-from book._tools.evidence.outputs import ImageUrl, html_of
+from book._tools.evidence.outputs import ImageUrl, html_of, printed_language
 from book._tools.evidence.views import opening_run, view_of
 from book._tools.links import relinked
 from book._tools.slides.markup import MARKDOWN, highlighted
@@ -107,6 +107,8 @@ class Directives:
             return SlidePart(str(soup.table), caption)
         lines = _excerpt(soup.get_text(), first, last, rows).splitlines()
         text = "\n".join(line[:width].rstrip() for line in lines)
+        if language := printed_language(self._cell(id)):
+            return SlidePart(highlighted(text, language))
         return SlidePart(f'<pre class="printed">{escape(text)}</pre>', caption)
 
     def _claim(self, id: str) -> SlidePart:
