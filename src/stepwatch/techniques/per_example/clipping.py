@@ -25,8 +25,10 @@ class PackedGradients:
     def __init__(self, uses_by_name: dict[str, list[Use]]) -> None:
         self._built: dict[str, Tensor] = {}
         self._factored: dict[str, list[Factors]] = {}
+        self._biases: dict[str, str] = {}  # by the weight whose left factor is their gradient
         self._vector_sizes: dict[str, int] = {}
         vectors: list[Tensor] = []
+        last_left, last_weight = None, ""
         for name in list(uses_by_name):
             uses: list[Any] = uses_by_name.pop(name)
             if len(uses) == 1 and isinstance(uses[0], Tensor):
@@ -36,12 +38,13 @@ class PackedGradients:
             else:
                 if len(uses) > 1:  # An embedding goes last, to add its few rows to the others' sum.
                     uses = sorted(map(with_positions, uses), key=attrgetter("is_lookup"))
-                self._factored[name] = uses
+                self._factored[name], last_left, last_weight = uses, uses[0].left, name
                 continue
-            # Biases and scales are many and small, so they are joined to take one kernel.
             like = vectors[0] if vectors else gradient
             is_alike = gradient.dtype == like.dtype and gradient.device == like.device
-            if gradient.ndim == 2 and is_alike:
+            if gradient is last_left and gradient.ndim == 2 and last_weight not in self._biases:
+                self._biases[last_weight] = name
+            elif gradient.ndim == 2 and is_alike:  # Small vectors are joined to take one kernel.
                 vectors.append(gradient)
                 self._vector_sizes[name] = gradient.shape[1]
             else:
@@ -55,11 +58,14 @@ class PackedGradients:
         for gradient in self._built.values():
             rows = gradient if gradient.ndim == 2 else gradient.reshape(gradient.shape[0], -1)
             norms.append(vector_norm(rows, dim=1))
-        for uses in self._factored.values():
+        for name, uses in self._factored.items():
             left, right = uses[0].left, uses[0].right
             if right.ndim == 2:
                 # The norm of one outer product is the product of its factors' norms.
-                norms.append(vector_norm(left, dim=1).mul_(vector_norm(right, dim=1)))
+                left_norms = vector_norm(left, dim=1)
+                norms.append(vector_norm(right, dim=1).mul_(left_norms))
+                if name in self._biases:
+                    norms.append(left_norms)
             else:
                 sequences.append(uses)
         if sequences:
@@ -82,7 +88,10 @@ class PackedGradients:
             for use in self._factored.pop(name):
                 left, right = use.left, use.right
                 column = columns[right.ndim].to(right)
-                if use.is_lookup or right.shape[-1] < left.shape[-1]:  # Scale the smaller factor.
+                if name in self._biases:
+                    left = left * column
+                    sums[self._biases[name]] = left.sum(0)
+                elif use.is_lookup or right.shape[-1] < left.shape[-1]:  # Scale the smaller factor.
                     right = right * column
                 else:
                     left = left * column
