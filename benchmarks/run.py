@@ -13,8 +13,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -29,7 +30,7 @@ SCRIPTS = Path(__file__).with_name("scripts")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 STEP_SECONDS, STEPS = 0.01, 200
 # TraceML's verdicts that count as right for each of our kinds. It has none for the other kinds.
-THEIR_WORDS = {
+TRACEML_VERDICTS = {
     "data": "INPUT_BOUND",
     "start-up": "INPUT_BOUND",
     "host": "RESIDUAL_HEAVY",
@@ -42,6 +43,20 @@ THEIR_WORDS = {
 NO_ALARM = ("COMPUTE_BOUND", "BALANCED", "NO_CLEAR")
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What a tool said of a script, and whether that named the planted cause and its line."""
+
+    verdict: str
+    has_cause: bool = False
+    has_line: bool = False
+
+    def __str__(self) -> str:
+        if not self.has_cause:
+            return f"{self.verdict} (WRONG)"
+        return f"{self.verdict} ({'cause and line' if self.has_line else 'cause'})"
+
+
 def kind_of(script: Path) -> str:
     return script.read_text().partition(":")[0].strip('"')
 
@@ -51,8 +66,8 @@ def planted_line(script: Path) -> int | None:
     return next((at for at, line in enumerate(lines, 1) if line.endswith("# planted")), None)
 
 
-def ours(script: Path, folder: Path) -> tuple[str, list[str]]:
-    """What led, and which of the outcomes that counts as."""
+def run_stepwatch(script: Path, folder: Path) -> Path:
+    """Watch a script, and return the file that holds the run of all its ranks."""
     launcher, variables = [sys.executable], {"INIT_METHOD": (folder / "ranks").as_uri()}
     if script.name.startswith("ranks"):
         launcher += ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
@@ -61,18 +76,32 @@ def ours(script: Path, folder: Path) -> tuple[str, list[str]]:
     saved = [str(path) for path in folder.glob("run*.json")]
     command = [sys.executable, "-m", "stepwatch", "report", "--json", "job.json", *saved]
     subprocess.run(command, cwd=folder, capture_output=True, check=True)
-    first = [*json.loads((folder / "job.json").read_bytes())["findings"], {"kind": "unclear"}][0]
-    place = first.get("filename"), first.get("lineno")
-    outcomes = ["cause"] * (first["kind"] == kind_of(script))
-    outcomes += ["line"] * (bool(outcomes) and place == (str(script), planted_line(script)))
-    return f"{first['kind']}, line {place[1]}", outcomes
+    return folder / "job.json"
+
+
+def stepwatch_outcome(script: Path, saved_run: Path) -> Outcome:
+    findings = json.loads(saved_run.read_bytes())["findings"]
+    if not findings:
+        return Outcome("unclear")
+    kind, filename, lineno = (findings[0][key] for key in ("kind", "filename", "lineno"))
+    has_cause = kind == kind_of(script)
+    has_line = has_cause and (filename, lineno) == (str(script), planted_line(script))
+    return Outcome(f"{kind}, line {lineno}", has_cause, has_line)
+
+
+def keep_for_tests(saved_run: Path, target: Path) -> None:
+    """Copy a saved run onto one line, with five digits to a number and relative file names."""
+    run = json.loads(saved_run.read_bytes(), parse_float=lambda text: float(f"{float(text):.5g}"))
+    text = json.dumps(run, separators=(",", ":"))
+    target.write_text(text.replace(f"{SCRIPTS}/", "") + "\n")
 
 
 def instrumented(source: str) -> str:
-    """As TraceML asks of a plain loop: init(), and trace_step around the body of the loop."""
+    """Add what TraceML asks of a plain loop: init(), and trace_step around the loop's body."""
     tree = ast.parse(source)
-    loops = [it for it in ast.walk(tree) if isinstance(it, ast.For)]
-    if not (loops := [loop for loop in loops if ".backward()" in ast.unparse(loop)]):
+    loops = [node for node in ast.walk(tree) if isinstance(node, ast.For)]
+    loops = [loop for loop in loops if ".backward()" in ast.unparse(loop)]
+    if not loops:
         return source  # It instruments Lightning and the Trainer by itself.
     [block] = ast.parse("with traceml.trace_step(model): pass").body
     assert isinstance(block, ast.With)
@@ -81,22 +110,25 @@ def instrumented(source: str) -> str:
     return ast.unparse(tree)
 
 
-def theirs(traceml: str, script: Path, source: str, folder: Path) -> tuple[str, list[str]]:
-    (folder / script.name).write_text(source)
-    ranks = ["--nproc-per-node=2"] * script.name.startswith("ranks")
-    command = [traceml, "run", script.name, "--run-name=run", "--master-addr=127.0.0.1", *ranks]
-    subprocess.run(command, cwd=folder, capture_output=True, timeout=600)
-    if not (saved := folder / "logs/run/final_summary.json").exists():
-        return "no report", []
-    summary = json.loads(saved.read_bytes())
+def traceml_outcome(traceml: str, script: Path, source: str) -> Outcome:
+    command = [traceml, "run", script.name, "--run-name=run", "--master-addr=127.0.0.1"]
+    if script.name.startswith("ranks"):
+        command.append("--nproc-per-node=2")
+    with new_folder() as folder:
+        (folder / script.name).write_text(source)
+        subprocess.run(command, cwd=folder, capture_output=True, timeout=600)
+        saved = folder / "logs/run/final_summary.json"
+        if not saved.exists():
+            return Outcome("no report")
+        summary = json.loads(saved.read_bytes())
     verdict, kind = summary["primary_diagnosis"]["kind"], kind_of(script)
     if kind == "compute":
-        return verdict, ["cause"] * verdict.startswith(NO_ALARM)
-    # It reports memory beside its verdict, so that counts too.
-    said = json.dumps([it.get("diagnosis") for it in summary.values() if isinstance(it, dict)])
-    return verdict, ["cause"] * (
-        THEIR_WORDS.get(kind, "?") in verdict + said * (kind == "memory-growth")
-    )
+        return Outcome(verdict, verdict.startswith(NO_ALARM))
+    said = verdict
+    if kind == "memory-growth":  # It reports memory beside its verdict, so that counts too.
+        sections = [section for section in summary.values() if isinstance(section, dict)]
+        said += json.dumps([section.get("diagnosis") for section in sections])
+    return Outcome(verdict, kind in TRACEML_VERDICTS and TRACEML_VERDICTS[kind] in said)
 
 
 @contextlib.contextmanager
@@ -107,39 +139,43 @@ def new_folder() -> Iterator[Path]:
         yield Path(name)
 
 
-def find_causes(pattern: str, traceml: str | None) -> None:
-    scripts = [it for it in sorted(SCRIPTS.glob(pattern)) if not it.stem.endswith("parts")]
-    scripts = [it for it in scripts if DEVICE.type == "cuda" or not it.stem.startswith("gpu")]
-    totals: dict[str, Counter[str]] = {}
+def find_causes(pattern: str, traceml: str | None, records: Path | None) -> None:
+    scripts = [path for path in sorted(SCRIPTS.glob(pattern)) if not path.stem.endswith("parts")]
+    if DEVICE.type != "cuda":
+        scripts = [script for script in scripts if not script.stem.startswith("gpu")]
+    by_tool: dict[str, dict[Path, Outcome]] = defaultdict(dict)
     for script in scripts:
         with new_folder() as folder:
-            results = {"stepwatch": ours(script, folder)}
+            saved_run = run_stepwatch(script, folder)
+            by_tool["stepwatch"][script] = stepwatch_outcome(script, saved_run)
+            if records:
+                keep_for_tests(saved_run, records / f"{script.stem}.json")
         if traceml:
             source = script.read_text()
-            with new_folder() as folder:
-                results["TraceML, as it is"] = same = theirs(traceml, script, source, folder)
-            with new_folder() as folder:
-                if (changed := instrumented(source)) != source:
-                    same = theirs(traceml, script, changed, folder)
-            results["TraceML, instrumented"] = same
-        group = "healthy" if kind_of(script) == "compute" else "planted"
-        for tool, (_, outcomes) in results.items():
-            totals.setdefault(tool, Counter()).update(f"{group} {each}" for each in outcomes)
-        cells = [f"{said} ({' and '.join(right) or 'WRONG'})" for said, right in results.values()]
-        print(f"{script.stem:24}{kind_of(script):15}{' | '.join(cells)}", flush=True)
-    healthy = sum(kind_of(script) == "compute" for script in scripts)
-    lines = sum(planted_line(script) is not None for script in scripts)
-    for tool, total in totals.items():
+            outcome = by_tool["TraceML, as it is"][script] = traceml_outcome(
+                traceml, script, source
+            )
+            if instrumented(source) != source:
+                outcome = traceml_outcome(traceml, script, instrumented(source))
+            by_tool["TraceML, instrumented"][script] = outcome
+        cells = " | ".join(str(outcomes[script]) for outcomes in by_tool.values())
+        print(f"{script.stem:24}{kind_of(script):15}{cells}", flush=True)
+    with_line = [script for script in scripts if planted_line(script)]
+    for tool, outcomes in by_tool.items():
+        healthy = [outcomes[script] for script in scripts if kind_of(script) == "compute"]
+        planted = [outcomes[script] for script in scripts if kind_of(script) != "compute"]
         print(
-            f"{tool}: the cause leads in {total['planted cause']} of {len(scripts) - healthy}, "
-            f"with the line in {total['planted line']} of {lines}. "
-            f"{total['healthy cause']} of {healthy} healthy runs are called so."
+            f"{tool}: the cause leads in {sum(each.has_cause for each in planted)} of "
+            f"{len(planted)}, with the line in {sum(each.has_line for each in planted)} of "
+            f"{len(with_line)}. {sum(each.has_cause for each in healthy)} of {len(healthy)} "
+            "healthy runs are called so."
         )
 
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    (watcher := Watcher("", profile=False)).start(sys._getframe(2))
+    watcher = Watcher("", profile=False)
+    watcher.start(sys._getframe(2))
     try:
         yield
     finally:
@@ -147,7 +183,7 @@ def watched() -> Iterator[None]:
 
 
 def cost_of(name: str, model: nn.Module, inputs: torch.Tensor, rounds: int) -> None:
-    """A run's first seconds cost the most, since the watcher then looks around most often."""
+    """Print the cost of watching a run's first seconds, in which the watcher samples most."""
     optimizer = torch.optim.SGD(model.to(DEVICE).parameters(), 0)
     inputs = inputs.to(DEVICE)
 
@@ -162,11 +198,9 @@ def cost_of(name: str, model: nn.Module, inputs: torch.Tensor, rounds: int) -> N
     variants = dict.fromkeys(["plain", "watched"], lambda: train(passes, STEPS))
     result = sw.compare(variants, contexts={"watched": watched}, min_rounds=rounds)
     cost = ratio_of(result["watched"].samples, result["plain"].samples)
-    step, said = (
-        result["plain"].median / STEPS,
-        format_estimate(cost.value, cost.interval, format_ratio),
-    )
-    print(f"{name}, {format_seconds(step)} a step: {said} (target: at most 1.02)", flush=True)
+    step = format_seconds(result["plain"].median / STEPS)
+    estimate = format_estimate(cost.value, cost.interval, format_ratio)
+    print(f"{name}, {step} a step: {estimate} (target: at most 1.02)", flush=True)
 
 
 def main() -> None:
@@ -174,8 +208,9 @@ def main() -> None:
     parser.add_argument("--scripts", default="*.py", help="a pattern for the scripts' names")
     parser.add_argument("--traceml", help="the traceml command, in an environment of its own")
     parser.add_argument("--rounds", type=int, default=30, help="for the cost; 0 leaves it out")
+    parser.add_argument("--records", type=Path, help="a folder to keep each run in, for the tests")
     options = parser.parse_args()
-    find_causes(options.scripts, options.traceml)
+    find_causes(options.scripts, options.traceml, options.records)
     if options.rounds:
         wide = nn.Sequential(*(nn.Linear(512, 512) for _ in range(3)))
         cost_of("Large operators", wide, torch.randn(128, 512), options.rounds)

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from stepwatch.measuring.timing import compare as compare
     from stepwatch.measuring.timing import measure as measure
     from stepwatch.profiler.block import watch as watch
-    from stepwatch.profiler.diagnosis.diagnose import diagnose as diagnose
-    from stepwatch.profiler.diagnosis.result import Diagnosis as Diagnosis
+    from stepwatch.profiler.diagnosis import Diagnosis as Diagnosis
+    from stepwatch.profiler.diagnosis import diagnose as diagnose
     from stepwatch.profiler.result import Run as Run
     from stepwatch.profiler.rules.finding import Finding as Finding
     from stepwatch.profiler.saved import load as load

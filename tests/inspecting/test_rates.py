@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import stepwatch as sw
 from stepwatch.inspecting import throughput
 from stepwatch.inspecting.loaders import feed, sweep
-from stepwatch.profiler.diagnosis import experiments
+from stepwatch.profiler.collect import loop, watcher
 from tests.simulated import SimulatedDevice
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -32,10 +32,12 @@ LAYOUTS = {
 def simulated():
     fake = SimulatedDevice()
     with contextlib.ExitStack() as stack:
-        for module in (throughput, experiments, feed, sweep):
+        for module in (throughput, feed, sweep):
             stack.enter_context(
                 mock.patch.object(module, "time", SimpleNamespace(perf_counter=fake.clock))
             )
+        for module in (loop, watcher):
+            stack.enter_context(mock.patch.object(module, "perf_counter", fake.clock))
         yield fake
 
 

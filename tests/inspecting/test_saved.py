@@ -3,7 +3,6 @@
 import io
 import itertools
 import json
-from types import SimpleNamespace
 from unittest import mock
 
 import matplotlib.pyplot as plt
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 import stepwatch as sw
-from stepwatch.profiler.diagnosis import experiments
+from stepwatch.profiler.collect import loop, watcher
 
 VALUES = torch.randn(1000)
 
@@ -21,8 +20,11 @@ def diagnosis():
         return (batch @ batch).sum().item()
 
     # One tick at each reading, so that a slow machine still has time for the profile.
-    clock = SimpleNamespace(perf_counter=itertools.count(step=0.01).__next__)
-    with mock.patch.object(experiments, "time", clock):
+    ticks = itertools.count(step=0.01)
+    with (
+        mock.patch.object(loop, "perf_counter", ticks.__next__),
+        mock.patch.object(watcher, "perf_counter", return_value=0),
+    ):
         return sw.diagnose(step, [torch.ones(8, 8)], seconds=2)
 
 

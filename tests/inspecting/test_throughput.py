@@ -8,7 +8,7 @@ import torch
 
 import stepwatch as sw
 from stepwatch.inspecting import throughput
-from stepwatch.inspecting.batches import copy_of, samples_in
+from stepwatch.inspecting.batches import samples_in
 
 
 @pytest.fixture
@@ -92,9 +92,8 @@ def test_a_loaders_batch_size_shows_where_the_samples_are(meter, fake, collate):
     counter = meter()
     data = [(torch.zeros(3, 2, 2), {"boxes": torch.zeros(1, 4)})] * 13
     watched = counter.watch(torch.utils.data.DataLoader(data, 5, collate_fn=collate))
-    for batch in watched:
+    for _ in watched:
         fake.spend(1)
-        copy_of(batch)
     assert (counter.total_samples, len(watched)) == (13, 3)
     for _ in watched:
         fake.spend(1)
@@ -143,14 +142,5 @@ class Pair:
         list("abcdef"),
     ],
 )
-def test_a_batch_of_any_shape_is_counted_and_copied(batch):
-    copied = copy_of(batch)
-    assert samples_in(batch) == samples_in(copied) == 6
-    assert type(copied) is type(batch)
-    assert copied is not batch
-
-
-def test_a_copy_of_a_slice_leaves_the_dataset_behind():
-    dataset = torch.zeros(1000)
-    copied = copy_of({"x": dataset[:2]})["x"].add_(1)
-    assert (copied.untyped_storage().nbytes(), dataset.sum()) == (8, 0)
+def test_a_batch_of_any_shape_is_counted(batch):
+    assert samples_in(batch) == 6

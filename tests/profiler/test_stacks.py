@@ -17,8 +17,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from stepwatch.profiler.collect import masks
-from stepwatch.profiler.collect.stacks import place_of
-from stepwatch.profiler.collect.watcher import frames_to
+from stepwatch.profiler.collect.stacks import frames_to, place_of
 
 
 class Seen(dict):
@@ -26,7 +25,7 @@ class Seen(dict):
 
     def __call__(self, name, value=None, out=0):
         frames = frames_to(sys._getframe(1 + out))
-        start = max(at for at, it in enumerate(frames) if it.f_code.co_name.startswith("test_"))
+        start = max(at for at, each in enumerate(frames) if each.f_code.co_name.startswith("test_"))
         self.setdefault(name, place_of(frames[start:]))
         return value
 
@@ -74,7 +73,7 @@ def test_a_plain_loop(seen):
     assert (seen["other"].function, seen["data"].activity) == ("numpy.apply_along_axis", "fetching")
     assert code_at(seen["other"].line).startswith("np.apply")
     assert code_at(seen["forward"].line).startswith("self.seen(")
-    assert code_at(seen["forward"].site) == "model(batch).backward()"
+    assert code_at(seen["forward"].call_site) == "model(batch).backward()"
 
 
 def test_a_checkpoints_second_forward_pass_belongs_to_backward(seen):
@@ -151,8 +150,8 @@ def test_lightning_runs_its_step_inside_the_optimizers(seen, tmp_path):
         Module(), loader, DataLoader(torch.ones(1, 2))
     )
     chores = {name: seen.pop(name) for name in ("validating", "saving", "framework")}
-    assert [it.activity for it in chores.values()] == ["validation", "saving", "framework"]
-    assert {it.phase for it in chores.values()} == {"other"}
+    assert [each.activity for each in chores.values()] == ["validation", "saving", "framework"]
+    assert {each.phase for each in chores.values()} == {"other"}
     assert sorted(seen.phases().values()) == ["backward", "data", "forward", "optimizer", "other"]
     assert seen.phases() == {name: name for name in seen}
 
@@ -221,7 +220,7 @@ def test_only_the_call_that_can_wait_for_a_gpu_is_marked_and_not_its_whole_line(
             return seen("float", 1.0, out=1)
 
     float(Table().sin().to(str("é")))  # noqa: UP018
-    assert {name: it.may_wait for name, it in seen.items()} == {
+    assert {name: each.may_wait for name, each in seen.items()} == {
         "sin": False,
         "to": True,
         "float": True,

@@ -12,7 +12,7 @@ from torch import nn
 import stepwatch as sw
 from stepwatch._core.masking import masked_code
 from stepwatch.measuring.machine import cpu_quota
-from stepwatch.profiler.collect import device_clock, holders, watcher, window
+from stepwatch.profiler.collect import device_clock, gpu_profile, growing_variables, watcher
 from stepwatch.profiler.collect.limit import Limit
 from stepwatch.profiler.record import Memory, Record
 
@@ -157,7 +157,7 @@ def test_a_thread_that_holds_the_gil_is_named():
             optimizer.step()
     done = True
     thread.join()
-    [found] = [it for it in watched.result.findings if "GIL" in it.evidence]
+    [found] = [each for each in watched.result.findings if "GIL" in each.evidence]
     assert found.code.startswith("sum(number")
 
 
@@ -217,7 +217,7 @@ def test_a_million_steps_keep_a_few_hundred_times():
 
 def leak(record, name):
     """Returns whether a search left a reference behind."""
-    search, weight = holders.Search(record), torch.ones(1, requires_grad=True)
+    search, weight = growing_variables.VariableSearch(record), torch.ones(1, requires_grad=True)
     total, kept, numbers, references = weight * 1, [], [], 0
     for record.steps in range(100):
         loss = weight * 2
@@ -228,7 +228,7 @@ def leak(record, name):
             kept.append(loss)
         record.memory.append(Memory(0, 2**30 + record.steps * 2**20, 0, 0, 0))
         references -= sys.getrefcount(loss)
-        search.look([sys._getframe()])
+        search.count_if_due([sys._getframe()])
         references += sys.getrefcount(loss)
     return references > 0
 
@@ -238,23 +238,29 @@ def test_the_variable_that_grows_is_named_and_nothing_is_kept_alive(name, lineno
     source = ["total = 0", "kept.append(loss)", "total = total + loss"]
     record = Record("", sources={"train.py": source})
     assert not leak(record, name)
-    assert (record.holder[0], record.holder[1].lineno) == (name, lineno)
+    assert (record.growing_variable.name, record.growing_variable.line.lineno) == (name, lineno)
 
 
 def test_a_list_in_a_dict_of_a_trainer_class_is_named():
     class Trainer:
         def fit(self):
-            self.curves, search = {"train": [], "held": []}, holders.Search(record)
+            self.curves, search = (
+                {"train": [], "held": []},
+                growing_variables.VariableSearch(record),
+            )
             for record.steps in range(100):
                 self.curves["train"].append(1.0)
                 self.curves["held"].append(torch.ones(1))
                 record.memory.append(Memory(0, 2**30 + record.steps * 2**20, 0, 0, 0))
-                search.look([sys._getframe()])
+                search.count_if_due([sys._getframe()])
 
     source = ["self.curves['train'].append(number)", "self.curves['held'].append(loss)"]
     record = Record("", sources={"train.py": source})
     Trainer().fit()
-    assert (record.holder[0], record.holder[1].lineno) == ('curves["held"]', 2)
+    assert (record.growing_variable.name, record.growing_variable.line.lineno) == (
+        'curves["held"]',
+        2,
+    )
 
 
 @pytest.mark.parametrize(
@@ -276,14 +282,14 @@ def test_a_containers_quota(tmp_path, files, cores):
 
 
 def test_a_window_takes_the_last_steps_and_they_are_not_timed(device, monkeypatch, capfd):
-    start, now = window.Profile.__init__, [0]
+    start, now = gpu_profile.Profile.__init__, [0]
 
     def wanted(self, *given, **named):
         start(self, *given, **named)
         self.is_wanted = True
 
-    monkeypatch.setattr(window.Profile, "__init__", wanted)
-    monkeypatch.setattr(window.KinetoStepTracker, "_step_dict", {})
+    monkeypatch.setattr(gpu_profile.Profile, "__init__", wanted)
+    monkeypatch.setattr(gpu_profile.KinetoStepTracker, "_step_dict", {})
     monkeypatch.setattr(watcher, "perf_counter", lambda: now[0])
     model = nn.Linear(4, 4, device=device)
     optimizer = torch.optim.SGD(model.parameters())
@@ -298,7 +304,7 @@ def test_a_window_takes_the_last_steps_and_they_are_not_timed(device, monkeypatc
     assert trace.step_count == 4
     assert (trace.kernel_count > 0) == (device.type == "cuda")
     assert not sw.active_switches()
-    assert "switch" not in [it.kind for it in watched.result.findings]
+    assert "switch" not in [each.kind for each in watched.result.findings]
     assert capfd.readouterr().err == ""
 
 
@@ -311,14 +317,14 @@ def test_only_a_run_that_is_about_to_end_is_profiled(steps, seconds, window_afte
     while not limit.is_reached(record) and record.steps < 1000:
         record.add_step(0.25)
         record.steps += 1
-        limit.settle(record, True, agree=lambda step: step)
+        limit.choose_last_step(record, True, agree=lambda step: step)
         if found is None and limit.is_time_to_profile(record):
             found = record.steps
     assert (found, limit.last_step) == (window_after, last)
 
 
 @pytest.mark.parametrize(
-    ("line", "is_rival"),
+    ("line", "has_its_own"),
     [
         ("user_profile = load_profile(name)", False),
         ("trainer = Trainer(profiler=None)", False),
@@ -328,9 +334,9 @@ def test_only_a_run_that_is_about_to_end_is_profiled(steps, seconds, window_afte
         ("with torch.cuda.graph(graph):", True),
     ],
 )
-def test_only_a_profiler_or_a_graph_of_the_scripts_own_rules_the_window_out(line, is_rival):
+def test_only_a_profiler_or_a_graph_of_the_scripts_own_rules_the_window_out(line, has_its_own):
     record = Record("", sources={"train.py": [masked_code(line)]})
-    assert window.Profile(record, torch.device("cuda"), wanted=True).is_wanted != is_rival
+    assert gpu_profile.Profile(record, torch.device("cuda"), wanted=True).is_wanted != has_its_own
 
 
 @pytest.mark.parametrize("host_goes_on_for", [0, 60])
@@ -380,7 +386,7 @@ def test_a_run_with_no_limit_counts_the_work_that_is_still_queued():
 @pytest.mark.cuda
 def test_a_line_that_waits_for_a_busy_gpu_is_not_blamed(monkeypatch):
     monkeypatch.setattr(Record, "line_with", lambda *_: None)  # This file speaks of profiles.
-    monkeypatch.setattr(window.KinetoStepTracker, "_step_dict", {})
+    monkeypatch.setattr(gpu_profile.KinetoStepTracker, "_step_dict", {})
     model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(4))).cuda()
     optimizer, inputs = torch.optim.SGD(model.parameters(), 0), torch.randn(8192, 4096).cuda()
     with sw.watch(seconds=4) as watched:
@@ -388,7 +394,7 @@ def test_a_line_that_waits_for_a_busy_gpu_is_not_blamed(monkeypatch):
             (loss := model(inputs).mean()).backward()
             optimizer.step()
             loss.item()
-    record = watched._watcher.record
+    [record] = watched.result._records
     assert record.idle_share < 0.2
     assert record.share(record.costs_of("waiting")) > 0.5
     assert watched.result.bottleneck == "compute"
@@ -403,4 +409,4 @@ def test_memory_that_grows_on_the_gpu():
             kept.append(model(torch.ones(1024, 256, device="cuda")))
             optimizer.step()
             time.sleep(0.01)
-    assert "GPU's memory grew" in " ".join(it.evidence for it in watched.result.findings)
+    assert "GPU's memory grew" in " ".join(each.evidence for each in watched.result.findings)

@@ -90,9 +90,11 @@ def read(path: Path, kinds: Sequence[type]) -> Any:
         raise ValueError(f"{path} has format {version!r}, and we read {FORMAT}. Upgrade stepwatch.")
     kind = by_name[saved["kind"]]
     try:
+        if hasattr(kind, "_upgrade"):  # from an earlier release's fields
+            kind._upgrade(saved)
         result: Any = msgspec.convert(saved, kind, strict=False, dec_hook=_from_json)
         check_quantities(result)
-    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+    except (msgspec.ValidationError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}. Save the result again.") from None
     try:
         repr(result)  # Each field may be sound, and one still be empty or name what is not there.

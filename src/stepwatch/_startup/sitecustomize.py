@@ -11,7 +11,7 @@ HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def import_stepwatch() -> None:
-    """The supervisor's own copy, even if this Python has another, or none."""
+    """Import the supervisor's own copy of stepwatch, even if this Python has another or none."""
     from importlib.machinery import PathFinder
     from importlib.util import module_from_spec
 
@@ -22,7 +22,7 @@ def import_stepwatch() -> None:
 
 
 def start_watching(mailbox_folder: str, in_trial: bool) -> str:
-    """Returns the script's folder."""
+    """Start the watcher that the supervisor has ordered, and return the script's folder."""
     from stepwatch.profiler.collect.process import WatchedProcess
     from stepwatch.profiler.mailbox import Mailbox
 
@@ -42,6 +42,7 @@ def start_watching(mailbox_folder: str, in_trial: bool) -> str:
 
 
 def join_trial() -> None:
+    """Put a trial's safeguards in place in this process."""
     from stepwatch.profiler.mailbox import Mailbox
     from stepwatch.trials import interruptions, services, shortcut
 
@@ -62,7 +63,7 @@ def join_trial() -> None:
 
 
 def forget_modules_hidden_by(folder: str, earlier: "set[str]") -> None:
-    """The script's own statistics.py has to win over the standard one that we have imported."""
+    """Forget each module that we imported and the script has its own of, such as statistics.py."""
     for name in set(sys.modules) - earlier:
         package = name.partition(".")[0]
         own = os.path.join(folder, package)

@@ -1,14 +1,12 @@
 """Counting the samples in a batch of any shape: tensors in tuples, lists, dicts and objects."""
 
 import contextlib
-import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler
 
@@ -140,31 +138,6 @@ def _total(counters: Mapping[Any, SizeOf], batch: Any) -> int | None:
             return None
         total += size
     return total
-
-
-def bytes_in(batch: Any) -> int:
-    return sum(leaf.nbytes for leaf in _leaves_of(batch) if _is_dense(leaf))
-
-
-def copy_of(batch: Any) -> Any:
-    """One that a step may change. A slice of a large tensor is copied without the rest of it."""
-    copies: dict[int, Any] = {}
-    for leaf in _leaves_of(batch):
-        if isinstance(leaf, Tensor):
-            clone = leaf.detach().clone()
-            pinned = (
-                _is_dense(leaf) and leaf.is_cpu and torch.cuda.is_initialized() and leaf.is_pinned()
-            )
-            clone = clone.pin_memory() if pinned else clone
-            copies[id(leaf)] = clone.requires_grad_(leaf.requires_grad)
-    try:
-        return copy.deepcopy(batch, copies)
-    except (TypeError, RuntimeError):  # It holds something like an open file.
-        return batch
-
-
-def _is_dense(leaf: Tensor | np.ndarray) -> bool:
-    return not isinstance(leaf, Tensor) or (leaf.layout == torch.strided and not leaf.is_nested)
 
 
 def _size(leaf: Tensor | np.ndarray, dimension: int) -> int:

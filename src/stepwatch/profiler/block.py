@@ -5,7 +5,7 @@ from typing import Self
 
 from stepwatch._core import display
 from stepwatch._core.arguments import check_count, check_positive
-from stepwatch.profiler.collect.stopping import Enough
+from stepwatch.profiler.collect.stopping import LimitReached
 from stepwatch.profiler.collect.watcher import Watcher
 from stepwatch.profiler.result import Run, run_of
 
@@ -38,4 +38,4 @@ class watch:
     def __exit__(self, kind: type | None, *_: object) -> bool:
         self.result = run_of([self._watcher.stop()])
         display.show(self.result)
-        return kind is Enough
+        return kind is LimitReached

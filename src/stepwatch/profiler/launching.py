@@ -23,19 +23,19 @@ RELAYED = [
 # included. This bystander gets only the second kind. We ask it about each signal that we get.
 BYSTANDER = """
 import signal, sys, time
-numbers, heard = [int(number) for number in sys.argv[1].split()], {}
+numbers, handled = [int(number) for number in sys.argv[1].split()], {}
 for number in numbers:
     signal.signal(number, lambda number, _: heard.update({number: time.monotonic()}))
 signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 for question in sys.stdin:
-    number, moment = question.split()
+    number, received_at = question.split()
     time.sleep(0.05)
-    print(int(heard.get(int(number), -1e9) > float(moment) - 0.25), flush=True)
+    print(int(heard.get(int(number), -1e9) > float(received_at) - 0.25), flush=True)
 """
 
 
 def with_startup(variables: dict[str, str]) -> dict[str, str]:
-    """An environment in which Python runs our `sitecustomize` before its script."""
+    """Return an environment in which Python runs our `sitecustomize` before its script."""
     earlier = variables.get("PYTHONPATH")
     if earlier and earlier.split(os.pathsep)[0] == STARTUP_FOLDER:
         return variables
@@ -44,7 +44,7 @@ def with_startup(variables: dict[str, str]) -> dict[str, str]:
 
 
 class Child:
-    """Inside its `with` block, signals do not end us. Each reaches the child, exactly once."""
+    """A child process. In the `with` block, each signal reaches it once, and does not end us."""
 
     def __init__(
         self, command: Sequence[str], prepare: Callable[[], None] | None = None, **options: Any
@@ -52,14 +52,14 @@ class Child:
         self._command, self._prepare, self._options = command, prepare, options
         self._pending: deque[tuple[int, float]] = deque()
         self._bystander: subprocess.Popen[bytes] | None = None
-        self.signals: list[int] = []  # all that came
+        self.signals: list[int] = []  # every signal that we have received
 
     def __enter__(self) -> Self:
         # An ignored signal, as under nohup, has to stay ignored in the child.
-        heard = [number for number in RELAYED if signal.getsignal(number) != signal.SIG_IGN]
+        handled = [number for number in RELAYED if signal.getsignal(number) != signal.SIG_IGN]
         with contextlib.ExitStack() as undo:
-            for number in heard:
-                undo.callback(signal.signal, number, signal.signal(number, self._hear))
+            for number in handled:
+                undo.callback(signal.signal, number, signal.signal(number, self._note_signal))
             prepare = self._prepare_child if sys.platform == "linux" else None
             self.process = undo.enter_context(
                 subprocess.Popen(
@@ -68,7 +68,7 @@ class Child:
             )
             undo.callback(self.process.kill)
             if os.name == "posix":
-                self._bystander = undo.enter_context(self._start_bystander(heard))
+                self._bystander = undo.enter_context(self._start_bystander(handled))
                 undo.callback(self._bystander.kill)
             self._undo = undo.pop_all()
         return self
@@ -77,12 +77,12 @@ class Child:
         self._undo.close()
 
     def wait(self, meanwhile: Callable[[], None]) -> int:
-        """The child's exit status, or minus the number of the signal that ended it."""
+        """Return the child's exit status, or minus the number of the signal that ended it."""
         while (status := self.process.poll()) is None:
             time.sleep(0.05)
             while self._pending:
-                number, moment = self._pending.popleft()
-                if self._has_left_our_group() or not self._reached_the_child(number, moment):
+                number, received_at = self._pending.popleft()
+                if self._has_left_our_group() or not self._reached_the_child(number, received_at):
                     self.process.send_signal(number)
             if self._has_left_our_group():
                 self._lend_terminal_if_needed()
@@ -90,13 +90,13 @@ class Child:
         return status
 
     def _has_left_our_group(self) -> bool:
-        """As by `os.setpgrp()`, which changes nothing for a script that a shell has started."""
+        """Return whether the child has its own process group, as after `os.setpgrp()`."""
         with contextlib.suppress(ProcessLookupError, AttributeError):  # Windows has no groups.
             return os.getpgid(self.process.pid) != os.getpgrp()
         return False
 
     def _lend_terminal_if_needed(self) -> None:
-        """The kernel stops a process that reads a terminal which another group has."""
+        """Give the child our terminal, if the kernel has stopped it for reading from that."""
         import psutil
 
         with contextlib.suppress(OSError, psutil.Error):  # There is no terminal, or no child.
@@ -106,7 +106,7 @@ class Child:
                 self._undo.callback(_take_terminal_back)
                 self.process.send_signal(signal.SIGCONT)
 
-    def _hear(self, number: int, _: object) -> None:
+    def _note_signal(self, number: int, _: object) -> None:
         self.signals.append(number)
         self._pending.append((number, time.monotonic()))
 
@@ -126,12 +126,12 @@ class Child:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
-    def _reached_the_child(self, number: int, moment: float) -> bool:
+    def _reached_the_child(self, number: int, received_at: float) -> bool:
         if self._bystander is None:
             return True  # Windows sends Ctrl-C to the whole console.
         assert self._bystander.stdin and self._bystander.stdout  # noqa: PT018
         with contextlib.suppress(BrokenPipeError):
-            self._bystander.stdin.write(f"{number} {moment}\n".encode())
+            self._bystander.stdin.write(f"{number} {received_at}\n".encode())
         return self._bystander.stdout.readline() == b"1\n"
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from stepwatch.profiler.record import Record
 
 VARIABLE = "STEPWATCH_WATCH"  # tells a starting Python where its mailbox is
-PROGRESS = struct.Struct("qqdd")
+PROGRESS = struct.Struct("qqdd")  # steps, profiled steps, seconds and start-up seconds
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Delivery:
+    """A record as the watched process hands it over."""
+
     record: Record
     is_final: bool
     reached_limit: bool
@@ -48,7 +50,7 @@ class Mailbox:
         self.deliver(Delivery(Record(order.script), is_final=False, reached_limit=False))
 
     def accept(self) -> Order:
-        """Called once by the watched process, before the next two methods."""
+        """Return the order. The watched process calls this once, before `note_progress`."""
         with self._progress.open("r+b") as file:
             self._shared = mmap.mmap(file.fileno(), PROGRESS.size)
         return Order(**json.loads(self._order.read_text()))
@@ -69,10 +71,11 @@ class Mailbox:
         return self._record.stat().st_mtime_ns
 
     def collect(self) -> Delivery:
+        """Return the last delivery, with the latest step count if it was not the final one."""
         delivery: Delivery = pickle.loads(self._record.read_bytes())
         if not delivery.is_final:
             record = delivery.record
-            record.step_times = record.step_times[: record.timed_steps // record.group]
+            record.step_times = record.step_times[: record.timed_steps // record.group_size]
             progress = PROGRESS.unpack(self._progress.read_bytes())
             record.steps, record.profiled_steps, record.seconds, record.startup_seconds = progress
         return delivery

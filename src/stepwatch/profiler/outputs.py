@@ -33,7 +33,7 @@ class Outputs:
             taken.append(path)
 
     def check_against_saved(self, run: Run) -> None:
-        """A saved run cannot be made again, and `report --json run*.json` names one by mistake."""
+        """Refuse to replace a saved run, which `report --json run*.json` names by mistake."""
         if not (self.json and self.json.is_file() and self.json.stat().st_size):
             return
         earlier: Run = saving.read(self.json, [Run])
@@ -45,7 +45,7 @@ class Outputs:
             )
 
     def of_rank(self, rank: int, ranks: int) -> "Outputs":
-        """Each rank saves a file of its own, and the first writes the page."""
+        """Return one rank's outputs: a JSON file of its own, and for rank 0 the page."""
         json = self.json
         if json and ranks > 1 and not is_stream(json):
             json = json.with_name(f"{json.stem}.rank{rank}{json.suffix}")
@@ -53,7 +53,7 @@ class Outputs:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it is a pipe, a terminal or the like, which can be written only once."""
+    """Return whether a path is a pipe, a terminal or the like, which can be written only once."""
     return (path.exists() and not path.is_file()) or str(path).startswith(DESCRIPTORS)
 
 

@@ -4,10 +4,11 @@ import os
 
 
 def number_in(variable: str, default: int) -> int:
-    """A script may have set it to anything."""
+    """Return an environment variable as a whole number, or `default` if it is not one."""
     value = os.environ.get(variable, "")
     return int(value) if value.isdecimal() else default
 
 
 def on_this_node() -> int:
+    """Return the number of ranks on this node."""
     return max(number_in("LOCAL_WORLD_SIZE", 1), 1)

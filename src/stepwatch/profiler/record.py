@@ -1,89 +1,121 @@
-"""What was seen of one process. Its size hardly grows with the length of the run."""
+"""The record of one watched process: what `collect/` writes and `rules/` read."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stepwatch._core.call_stack import Line
-from stepwatch._core.masking import MASK
 
 PHASES = ("data", "forward", "backward", "optimizer", "compile", "other")
-MOST_STEP_TIMES = 512
-WORTH_QUOTING = 0.01  # the share of the time from which a line's code is shown
+MAX_STEP_TIMES = 512
 GRAPHED = "An optimizer step was captured in a CUDA graph, whose replays are not seen as steps."
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cost:
-    """The time of one place in the code, as `stacks.Place` describes it."""
+    """The time spent at one place in the code."""
 
-    phase: str
-    activity: str
-    function: str
-    line: Line | None
+    phase: str  # one of PHASES
+    activity: str  # a detail such as "saving" or "waiting" (for the GPU), or ""
+    function: str  # the library function that the user's line had called, or ""
+    line: Line | None  # the user's innermost line
     seconds: float
-    mean_step: float  # the step around which that time lies
-    every: float | None  # for work that is not part of each step, the steps from one to the next
+    mean_step: float  # the mean step number, weighted by time. It is late if the cost grows.
+    every: float | None = None  # for periodic work, the steps from one time to the next
 
     @property
     def label(self) -> str:
+        """What a report calls this time."""
         if self.activity in ("gc", "saving", "validation", "logging"):
             return self.activity
         return "waiting for the GPU" if self.activity == "waiting" else self.phase
 
 
-@dataclass
+@dataclass(frozen=True)
+class SampledCost:
+    """A cost as the stack showed it, with the counts by which `rules.attribution` corrects it."""
+
+    cost: Cost
+    call_site: Line | None  # the user's line that called the model, or else the cost's own line
+    steps_seen: int  # the steps in which that call site was seen at this work
+    backward_seconds: float  # the time of the backward passes in those steps
+    may_wait: bool  # whether the line was inside a call such as `.item()`
+    waiting_share: float | None  # its share spent waiting for the GPU, if a profile saw it
+
+
+@dataclass(frozen=True)
 class Memory:
-    """One reading, in bytes. `crew` changes when the workers are replaced."""
+    """One reading of the memory, in bytes."""
 
     seconds: float
     process: int
     workers: int
     device: int
-    crew: int
+    worker_pid: int  # the highest, which changes when the loader's workers are replaced
 
 
-@dataclass
-class Window:
-    """Seconds for each step of a short profile. `busy` is arithmetic, and `sync` idle time."""
+@dataclass(frozen=True)
+class GpuStep:
+    """A GPU's mean step in a short profile. The first four are seconds."""
 
-    busy: float
-    communication: float
-    transfer: float
-    sync: float
+    busy: float  # with arithmetic
+    communication: float  # with no arithmetic beside it
+    transfer: float  # likewise
+    sync: float  # idle after a host sync
     kernels: float
     top_kernel: str
 
 
+class MaskCounts(NamedTuple):
+    positions: int
+    within_longest_row: int  # the positions left if the batch were cut to its longest text
+    tokens: int
+
+
+class Recompiles(NamedTuple):
+    times: int
+    function: str
+    failed_guard: str
+
+
+class GrowingVariable(NamedTuple):
+    name: str
+    line: Line | None  # the line that adds to it
+    items_per_step: float = 1.0  # tensors, or nodes of an autograd graph
+
+
 @dataclass
 class Record:
-    """`seconds` run from the end of the first step to the end of the last one that was timed."""
+    """What was seen of one process. Its size hardly grows with the length of the run."""
 
     script: str
     steps: int = 0
     profiled_steps: int = 0  # the last ones, which a profiler slowed and which are not timed
-    seconds: float = 0.0
+    seconds: float = 0.0  # from the end of the first step to the end of the last timed one
     startup_seconds: float = 0.0
     started_at: float = 0.0  # `perf_counter` at the first step, which processes share on Linux
-    tail_seconds: float = 0.0
+    tail_seconds: float = 0.0  # after the last step
     samples: int = 0
+    sample_interval: float = 0.0
+    sampled: list[SampledCost] = field(default_factory=list)  # until they are turned into `costs`
     costs: list[Cost] = field(default_factory=list)
-    rivals: list[Cost] = field(default_factory=list)  # other threads' time with the GIL
-    step_times: list[float] = field(default_factory=list)  # each the sum of `group` steps
-    group: int = 1
+    other_threads: list[Cost] = field(default_factory=list)  # their time with the GIL
+    step_times: list[float] = field(default_factory=list)  # each the sum of `group_size` steps
+    group_size: int = 1
     memory: list[Memory] = field(default_factory=list)
-    holder: tuple[str, Line | None] | None = None  # a variable that grows with each step
+    growing_variable: GrowingVariable | None = None  # the one that grew fastest
     device: str = "cpu"
-    window: Window | None = None
+    gpu_step: GpuStep | None = None
     optimizer: str = ""  # the one that took the most time
-    can_fuse: bool = False
-    operators: float = 0.0  # that autograd recorded in each step
-    threads: int = 0
-    busy_threads: int = 0
+    can_fuse: bool = False  # whether that optimizer has a `fused` option that is off
+    operators: float = 0.0  # how many autograd recorded in each step
+    threads: int = 0  # PyTorch's setting
+    thread_seconds: list[float] = field(default_factory=list)  # each thread's CPU time
     cores: int = 0
-    switches: list[str] = field(default_factory=list)
-    # For each mask that was read: its positions, those within its longest row, and its tokens.
-    padding: list[tuple[int, int, int]] = field(default_factory=list)
-    recompiles: tuple[int, str, str] | None = None  # how many, the function, and the failed guard
+    # For each debug switch, the share of the checks that found it on.
+    switch_shares: dict[str, float] = field(default_factory=dict)
+    padding: list[MaskCounts] = field(default_factory=list)
+    recompiles: Recompiles | None = None  # of the function that recompiled most often
     gave_up: bool = False  # whether that function reached the limit of recompiles
     rank: int = 0
     ranks: int = 1
@@ -100,72 +132,58 @@ class Record:
 
     @property
     def idle_share(self) -> float:
-        """What the host can gain at most. A GPU that never waits hides all of the host's time."""
-        return max(0, 1 - self.window.busy / self.step_seconds) if self.window else 1
+        """The share of a step in which the GPU does no arithmetic, or 1 with no profile."""
+        return max(0, 1 - self.gpu_step.busy / self.step_seconds) if self.gpu_step else 1
 
     def add_step(self, seconds: float) -> None:
-        """Called for each step after the first, before it is counted."""
+        """Add the time of a step after the first. Call this before raising `steps`."""
         times = self.step_times
-        if len(times) * self.group == self.steps - 1:
-            if len(times) == MOST_STEP_TIMES:
+        if len(times) * self.group_size == self.steps - 1:  # The last group is full.
+            if len(times) == MAX_STEP_TIMES:
                 times[:] = map(sum, zip(times[::2], times[1::2], strict=True))
-                self.group *= 2
+                self.group_size *= 2
             times.append(0.0)
         times[-1] += seconds
         self.seconds += seconds
 
     def mean_step_times(self) -> list[float]:
-        whole = self.step_times[: self.timed_steps // self.group]
-        return [seconds / self.group for seconds in whole]
+        """Return the mean step time of each full group."""
+        full_groups = self.step_times[: self.timed_steps // self.group_size]
+        return [seconds / self.group_size for seconds in full_groups]
 
     def costs_of(self, *names: str) -> list[Cost]:
-        """Those in any of these phases or activities."""
+        """Return the costs in any of these phases or activities."""
         return [cost for cost in self.costs if cost.phase in names or cost.activity in names]
 
     def work_of(self, *names: str) -> list[Cost]:
-        """The same, without the time spent waiting for the GPU or for other ranks."""
-        return [
-            it for it in self.costs_of(*names) if it.activity not in ("waiting", "communication")
-        ]
-
-    def price(self, costs: list[Cost]) -> float:
-        return min(self.share(costs), self.idle_share)
+        """Return `costs_of` without the time spent waiting for the GPU or for other ranks."""
+        waits = ("waiting", "communication")
+        return [cost for cost in self.costs_of(*names) if cost.activity not in waits]
 
     def share(self, costs: list[Cost]) -> float:
-        return sum(cost.seconds for cost in costs) / (sum(it.seconds for it in self.costs) or 1)
+        """Return the share of the host's time that these costs take."""
+        return seconds_in(costs) / (seconds_in(self.costs) or 1)
+
+    def exposed_share(self, costs: list[Cost]) -> float:
+        """Return the share that removing these costs could save. A busy GPU hides the rest."""
+        return min(self.share(costs), self.idle_share)
 
     def line_with(self, pattern: str) -> Line | None:
-        """The first line of the user's that matches."""
+        """Return the user's first line that matches a regular expression."""
         for filename, lines in self.sources.items():
             for lineno, code in enumerate(lines, 1):
                 if re.search(pattern, code):
                     return Line(filename, lineno, code=code.strip())
         return None
 
-    def quoting_only(self, blamed: set[tuple[str | None, int | None]]) -> "Record":
-        """A copy with the code of these lines and of the costly ones alone, to be passed on."""
-        costly = [it[0].line for it in by_line(self.costs) if self.share(it) >= WORTH_QUOTING]
-        quoted = blamed | {(line.filename, line.lineno) for line in costly if line}
 
-        def checked(line: Line | None) -> Line | None:
-            is_quoted = line is None or (line.filename, line.lineno) in quoted
-            return line if is_quoted else line and replace(line, code=MASK)
-
-        return replace(
-            self,
-            costs=[replace(cost, line=checked(cost.line)) for cost in self.costs],
-            rivals=[replace(cost, line=checked(cost.line)) for cost in self.rivals],
-            holder=self.holder and (self.holder[0], checked(self.holder[1])),
-            sources={
-                name: [code if (name, at) in quoted else "" for at, code in enumerate(lines, 1)]
-                for name, lines in self.sources.items()
-            },
-        )
+def seconds_in(costs: list[Cost]) -> float:
+    return sum(cost.seconds for cost in costs)
 
 
 def by_line(costs: list[Cost]) -> list[list[Cost]]:
-    """Grouped by line and phase. The slowest line comes first, and within it the slowest cost."""
+    """Group costs by line and label. The slowest group is first, and in each the slowest cost."""
     groups: dict[object, list[Cost]] = {}
     for cost in sorted(costs, key=lambda cost: -cost.seconds):
         groups.setdefault((cost.line, cost.label), []).append(cost)
-    return sorted(groups.values(), key=lambda group: -sum(cost.seconds for cost in group))
+    return sorted(groups.values(), key=seconds_in, reverse=True)

@@ -1,29 +1,28 @@
-"""What a watched run gives."""
+"""`Run`, the result of watching a script or a block, and how one is made from records."""
 
-from dataclasses import dataclass
-from html import escape
+from dataclasses import dataclass, replace
 from pathlib import Path
-from textwrap import shorten
+from typing import Any
 
-from stepwatch._core import display, reports
-from stepwatch._core.display import format_seconds
+from stepwatch._core import reports
+from stepwatch._core.call_stack import Line
+from stepwatch._core.masking import MASK
 from stepwatch._core.reports import DataFrame, frame_of
 from stepwatch._core.saving import FileName, Saveable, check_replaceable, read, write_whole
-from stepwatch.profiler.record import PHASES, Record, by_line
+from stepwatch.profiler.record import PHASES, Record
+from stepwatch.profiler.render import text
 from stepwatch.profiler.rules import judging
-from stepwatch.profiler.rules.finding import Finding, listed
+from stepwatch.profiler.rules.attribution import with_costs
+from stepwatch.profiler.rules.finding import Finding
+from stepwatch.profiler.rules.waiting import slowest_rank
 
-SHOWN_FINDINGS, SHOWN_LINES, WORTH_A_LINE = 3, 4, 0.05
-NO_STEPS = (
-    "No optimizer step was seen, so there is nothing to report. A step is a call of a torch.optim "
-    "optimizer's step() in this process. If the script starts its own ranks, use torchrun instead."
-)
-NO_WASTE = "No large waste was found. Any line above that is outside the model is a smaller gain."
-TOO_SHORT = "The run was too short to judge. Let it train for a few seconds after its first step."
-NO_CAUSE = (
-    "No one cause stands out. Begin with the slowest line above, or profile a few steps as the "
-    'chapter "Reading a profile" shows.'
-)
+# The fields of a record that release 0.2.0 saved under another name.
+RENAMED_FIELDS = {
+    "rivals": "other_threads",
+    "group": "group_size",
+    "holder": "growing_variable",
+    "window": "gpu_step",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -54,66 +53,60 @@ class Run(reports.Report, Saveable):
         Args:
             path: The file to write. One that exists must be an earlier page.
         """
-        check_replaceable(path := Path(path).expanduser(), "html")
+        path = Path(path).expanduser()
+        check_replaceable(path, "html")
         write_whole(path, self._page())
 
     def _page(self, with_figures: bool = True) -> str:
-        from stepwatch.profiler.render import page
+        from stepwatch.profiler.render.page import page_of
 
-        record = judging.slowest_of(self._records)
-        return page.page_of(record, self.phases if with_figures else None, self._repr_html_())
+        phases = self.phases if with_figures else None
+        return page_of(slowest_rank(self._records), phases, self._repr_html_())
 
     def _body(self) -> str:
-        record = judging.slowest_of(self._records)
-        if not self.steps:
-            return NO_STEPS
-        head = f"{record.script}: {self.steps:,} step{'s' * (self.steps > 1)}"
-        head += f" of {format_seconds(self.step_seconds)}" if self.step_seconds else ""
-        head += f" on {len(self._records)} ranks" * (len(self._records) > 1)
-        head += f", after {format_seconds(self.startup_seconds)} of start-up."
-        shares = sorted(self.phases.items(), key=lambda item: -item[1])
-        phases = ", ".join(f"{share:.0%} {name}" for name, share in shares if share >= 0.005)
-        if record.window:
-            phases += f" on the host. The GPU was busy for {1 - record.idle_share:.0%}"
-        parts = [_paragraph(f"{head} {f'Its time: {phases}.' * bool(phases)}")]
-        if record.samples >= judging.FEWEST_SAMPLES and record.costs:
-            parts.append(reports.table(_slowest_lines(record)))
-        if not self.findings:
-            parts.append(_paragraph(f"Unclear. {NO_CAUSE if len(parts) > 1 else TOO_SHORT}"))
-        else:
-            parts += [_paragraph(NO_WASTE)] * (self.bottleneck == "compute")
-            parts.append(listed(self.findings[:SHOWN_FINDINGS]))
-        return reports.Marked("\n\n".join(parts), "".join(map(reports.html_of, parts)))
+        record = slowest_rank(self._records)
+        return text.run_report(record, len(self._records), self.phases, self.findings)
 
     def _footer(self) -> str:
-        more = ", ".join(finding.kind for finding in self.findings[SHOWN_FINDINGS:])
-        return more and f"Smaller findings, which the JSON holds in full: {more}."
+        return text.smaller_findings(self.findings)
+
+    @staticmethod
+    def _upgrade(saved: dict[str, Any]) -> None:
+        """Give the records that release 0.2.0 saved today's fields, in place."""
+        for record in saved["_records"]:
+            if "rivals" not in record:
+                continue
+            for old_name, name in RENAMED_FIELDS.items():
+                record[name] = record[old_name]
+            for reading in record["memory"]:
+                reading["worker_pid"] = reading["crew"]
+            # That release saved only which switches were on, and how many threads were busy.
+            record["switch_shares"] = dict.fromkeys(record["switches"], 1.0)
+            record["thread_seconds"] = [record["seconds"]] * min(record["busy_threads"], 4096)
 
 
 def run_of(records: list[Record]) -> Run:
-    record, findings = judging.slowest_of(records), judging.findings_of_job(records)
-    phases = {phase: record.share(record.costs_of(phase)) for phase in PHASES}
-    notices = list(dict.fromkeys(notice for each in records for notice in each.notices))
-    if record.ranks > len(records):
-        notices.append(
-            f"These are {len(records)} of {record.ranks} ranks. To find a straggler, save each "
-            "with --json under torchrun, and give all the files to `stepwatch report`."
-        )
-    if record.steps and record.tail_seconds > max(record.seconds, 1):
-        notices.append(f"The {format_seconds(record.tail_seconds)} after training is left out.")
-    if phases["compile"] > 0.1 and "recompile" not in [finding.kind for finding in findings]:
-        notices.append("It still compiled after the first step. In a long run that counts less.")
-    bottleneck = findings[0].kind if findings else "unclear"
-    step_seconds = record.step_seconds if record.timed_steps > 0 else None
-    times = record.steps, step_seconds, record.startup_seconds
-    return Run(*times, phases, bottleneck, findings, tuple(notices), [*map(_quotable, records)])
+    """Judge the records of a job's ranks, or the one record of a single process."""
+    records = [with_costs(record) for record in records]
+    slowest, findings = slowest_rank(records), judging.findings_of_job(records)
+    return Run(
+        steps=slowest.steps,
+        step_seconds=slowest.step_seconds if slowest.timed_steps > 0 else None,
+        startup_seconds=slowest.startup_seconds,
+        phases={phase: slowest.share(slowest.costs_of(phase)) for phase in PHASES},
+        bottleneck=findings[0].kind if findings else "unclear",
+        findings=findings,
+        notices=judging.notices_of(records, findings),
+        _records=[_without_private_code(record) for record in records],
+    )
 
 
 def read_runs(paths: list[Path]) -> Run:
-    """One saved run, or the ranks of one job joined."""
+    """Read one saved run, or join the saved ranks of one job."""
     runs: list[Run] = [read(path, [Run]) for path in paths]
     records = [record for run in runs for record in run._records]
-    if len({it.rank for it in records}) < len(records) or len({it.ranks for it in records}) > 1:
+    repeats_a_rank = len({record.rank for record in records}) < len(records)
+    if repeats_a_rank or len({record.ranks for record in records}) > 1:
         raise ValueError(
             "These files are not the ranks of one job. Report each run by itself. To time two "
             "versions against each other, use `stepwatch compare`."
@@ -121,21 +114,24 @@ def read_runs(paths: list[Path]) -> Run:
     return runs[0] if len(runs) == 1 else run_of(records)
 
 
-def _quotable(record: Record) -> Record:
-    return record.quoting_only({(it.filename, it.lineno) for it in judging.findings_of(record)})
+def _without_private_code(record: Record) -> Record:
+    """Copy a record with the code of only its blamed and costly lines, since reports get shared."""
+    quoted = {(finding.filename, finding.lineno) for finding in judging.findings_of(record)}
+    quoted |= {(line.filename, line.lineno) for line, _ in text.costly_lines(record)}
 
+    def masked(line: Line | None) -> Line | None:
+        if line is None or (line.filename, line.lineno) in quoted:
+            return line
+        return replace(line, code=MASK)
 
-def _paragraph(text: str) -> reports.Marked:
-    return reports.Marked(display.wrapped(text), f"<p>{escape(text)}</p>")
-
-
-def _slowest_lines(record: Record) -> list[list[str]]:
-    rows = [["share", "phase", "line", "in"]]
-    for group in by_line(record.costs)[:SHOWN_LINES]:
-        top, share = group[0], record.share(group)
-        if share >= WORTH_A_LINE or len(rows) == 1:
-            inside = top.function or (
-                shorten(top.line.code, 44, placeholder=" ...") if top.line else ""
-            )
-            rows.append([f"{share:.0%}", top.label, top.line.place if top.line else "", inside])
-    return rows
+    variable = record.growing_variable
+    return replace(
+        record,
+        costs=[replace(cost, line=masked(cost.line)) for cost in record.costs],
+        other_threads=[replace(cost, line=masked(cost.line)) for cost in record.other_threads],
+        growing_variable=variable._replace(line=masked(variable.line)) if variable else None,
+        sources={
+            name: [code if (name, lineno) in quoted else "" for lineno, code in enumerate(lines, 1)]
+            for name, lines in record.sources.items()
+        },
+    )

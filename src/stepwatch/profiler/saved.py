@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stepwatch._core import saving
 from stepwatch.measuring.results import Comparison, Measurement
-from stepwatch.profiler.diagnosis.result import Diagnosis
+from stepwatch.profiler.diagnosis import Diagnosis
 from stepwatch.profiler.result import Run
 
 

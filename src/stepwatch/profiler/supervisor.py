@@ -24,8 +24,8 @@ from stepwatch.profiler.outputs import Outputs, is_stream
 from stepwatch.profiler.record import Record
 from stepwatch.profiler.result import Run, read_runs, run_of
 
-PATIENCE = 15  # seconds that the first rank waits for the others' results
-FIRST_STEP_PATIENCE = 120  # seconds
+RANKS_PATIENCE = 15  # seconds that the first rank waits for the others' results
+FIRST_STEP_PATIENCE = 120  # seconds with no step, after which a limited run warns
 NO_STEP_YET = (
     "stepwatch: There has been no optimizer step yet, and the limit counts from the first. If the "
     "script takes none, press Ctrl-C: it would run to its end, and a trial's files are not kept."
@@ -70,21 +70,21 @@ class Script:
             )
 
     def command(self) -> list[str]:
-        """With the options that this Python was given, as in `python -u -m stepwatch run`."""
+        """Return the script's command, with this Python's options, such as -u."""
         ours = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
         is_by_module = getattr(sys.modules["__main__"].__spec__, "name", "") == "stepwatch.__main__"
         options = ours[:-1] if is_by_module and ours[-1:] == ["-m"] else []
         return [sys.executable, *options, *(["-m"] if self.is_module else []), *self.words]
 
     def unknown_to_it(self, options: list[str]) -> list[str]:
-        """Those of these options that are among its arguments, and nowhere in its own file."""
+        """Return the options that are among the script's arguments, and nowhere in its file."""
         given = {word.partition("=")[0] for word in self.words[1:]}
         path = Path(self.words[0])
         source = path.read_bytes() if path.is_file() else b""
-        return [it for it in options if it in given and it.encode() not in source]
+        return [option for option in options if option in given and option.encode() not in source]
 
     def inputs(self) -> list[str]:
-        """Each word that may name a file, as the second half of --config=run.json does."""
+        """Return each word that may name a file, such as the end of --config=run.json."""
         return [*self.words, *(word.partition("=")[2] for word in self.words if "=" in word)]
 
 
@@ -100,7 +100,7 @@ class Supervisor:
         self._warn_at = time.monotonic() + FIRST_STEP_PATIENCE if has_limit else math.inf
 
     def run(self, protection: Protection) -> int:
-        """Returns the script's exit status, or minus the number of the signal that ended it."""
+        """Run the script, and return its exit status, or minus the signal that ended it."""
         with tempfile.TemporaryDirectory(prefix="stepwatch-", ignore_cleanup_errors=True) as folder:
             self._mailbox = Mailbox(folder)
             self._mailbox.prepare(self._order)
@@ -118,7 +118,10 @@ class Supervisor:
                 delivery = self._collect()
                 status = 0 if delivery.reached_limit and not child.signals else status
                 record = delivery.record
-                record.notices += [*_ending_of(status, delivery), *protection.notices(record)]
+                record.notices += [
+                    *_notices_on_ending(status, delivery),
+                    *protection.notices(record),
+                ]
                 later = self._report(self._run_of(record))
         for save in later:  # A pipe may keep us waiting, so by now a signal can end us again.
             save()
@@ -145,7 +148,7 @@ class Supervisor:
                 tell(NO_STEP_YET)
 
     def _save_so_far(self) -> None:
-        """A kill may reach the supervisor too, so the files follow the run."""
+        """Keep the output files up to date, since a kill may reach the supervisor too."""
         if not (self._outputs.json or self._outputs.html):
             return
         # Our failure would end the script. The last attempt will say what is wrong.
@@ -154,7 +157,8 @@ class Supervisor:
                 return
             self._saved_at, record = delivered_at, self._mailbox.collect().record
             record.notices.append(UNFINISHED)
-            outputs = self._outputs_of(run := self._run_of(record))
+            run = self._run_of(record)
+            outputs = self._outputs_of(run)
             if outputs.json and not is_stream(outputs.json):
                 run.save(outputs.json)
             if outputs.html and not is_stream(outputs.html):
@@ -189,7 +193,7 @@ def _save_and_tell(save: Callable[[Path], None], path: Path) -> None:
         tell(f"Saved {path}")
 
 
-def _ending_of(status: int, delivery: Delivery) -> list[str]:
+def _notices_on_ending(status: int, delivery: Delivery) -> list[str]:
     if delivery.is_final:
         return []
     if status >= 0:
@@ -199,7 +203,7 @@ def _ending_of(status: int, delivery: Delivery) -> list[str]:
 
 
 def _job_of(run: Run) -> Run | None:
-    """Under torchrun, a node's ranks meet in its log folder, and the first reports for them all."""
+    """Return the run to report. Under torchrun, a node's first rank reports for all of them."""
     count = ranks.on_this_node()
     if count == 1 or not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return run
@@ -210,7 +214,7 @@ def _job_of(run: Run) -> Run | None:
         return run
     if rank:
         return None
-    end = time.monotonic() + PATIENCE
+    end = time.monotonic() + RANKS_PATIENCE
     while len(paths := sorted(folder.glob("stepwatch-*.json"))) < count and time.monotonic() < end:
         time.sleep(0.05)
     return read_runs(paths)

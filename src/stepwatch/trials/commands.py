@@ -13,7 +13,8 @@ from pathlib import Path
 
 from stepwatch._core.masking import masked_command, masked_traceback
 from stepwatch.profiler.record import GRAPHED
-from stepwatch.profiler.result import NO_STEPS, Run, read_runs
+from stepwatch.profiler.render.text import NO_STEPS
+from stepwatch.profiler.result import Run, read_runs
 from stepwatch.profiler.supervisor import Protection
 from stepwatch.trials import training
 from stepwatch.trials.observed import Training

@@ -13,8 +13,7 @@ class Feed(Iterator[Any]):
     """Starts a new epoch whenever one ends. It stops only if the loader has no second epoch."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
-        self.loader, self.epochs = loader, 0
-        self.epoch_length = self._given = 0  # the batches of the last whole epoch, and of this one
+        self.loader = loader
         self._batches: Iterator[Any] | None = None
         self.workers: int = setting_of(loader, "num_workers")
         self.prefetched: int = self.workers * setting_of(loader, "prefetch_factor")
@@ -23,8 +22,6 @@ class Feed(Iterator[Any]):
         if self._batches is None or (batch := next(self._batches, _END)) is _END:
             self._batches = iter(self.loader)
             batch = next(self._batches)
-            self.epochs, self.epoch_length, self._given = self.epochs + 1, self._given, 0
-        self._given += 1
         return batch
 
     def first(self) -> tuple[Any, float]:

@@ -26,7 +26,7 @@ class DeviceClock:
         self._marked_at = perf_counter()
 
     def queued_seconds(self) -> float:
-        """Wait, and say how much later than the host the device got to the last mark."""
+        """Wait for the device, and return how long after the host it reached the last mark."""
         marked_at, self._marked_at = self._marked_at, None
         if marked_at is None or self.is_capturing():
             return 0

@@ -5,9 +5,11 @@ from types import FrameType
 
 from torch import Tensor
 
+from stepwatch.profiler.record import MaskCounts
+
 
 def mask_in(frames: list[FrameType]) -> tuple[str, Tensor] | None:
-    """The outermost two-dimensional argument with "mask" in its name, and that name.
+    """Return the name and value of the outermost two-dimensional argument named like a mask.
 
     A global module hook would be simpler, but makes a compiled model warn and compile again.
     """
@@ -15,10 +17,8 @@ def mask_in(frames: list[FrameType]) -> tuple[str, Tensor] | None:
         if frame.f_code.co_qualname == "Module._call_impl":
             call = frame.f_locals
             code = getattr(getattr(type(call.get("self")), "forward", None), "__code__", None)
-            names, args = (
-                code.co_varnames[1 : code.co_argcount] if code else (),
-                call.get("args", ()),
-            )
+            names = code.co_varnames[1 : code.co_argcount] if code else ()
+            args = call.get("args", ())
             given = [*zip(names, args, strict=False), *call.get("kwargs", {}).items()]
             given += [item for arg in args if isinstance(arg, Mapping) for item in arg.items()]
             for name, value in given:
@@ -30,13 +30,10 @@ def mask_in(frames: list[FrameType]) -> tuple[str, Tensor] | None:
     return None
 
 
-def counts_of(name: str, mask: Tensor) -> tuple[int, int, int]:
-    """Its positions, those up to its longest row's length, and its real tokens.
-
-    They are zeros unless each row is one run of tokens and one of padding.
-    """
+def counts_of(name: str, mask: Tensor) -> MaskCounts:
+    """Count a mask. All counts are 0 unless each row is one run of tokens and one of padding."""
     if mask.is_meta or mask.is_sparse or not mask.numel():
-        return 0, 0, 0
+        return MaskCounts(0, 0, 0)
     marked = mask.detach().cpu().bool().numpy()
     is_additive = mask.is_floating_point() and mask.detach().cpu().min() < 0
     if name == "attention_mask" or "key_padding" in name:
@@ -44,5 +41,5 @@ def counts_of(name: str, mask: Tensor) -> tuple[int, int, int]:
     else:  # Either value may mean padding, but a text begins with a token.
         real = marked == marked[0, 0]
     if (real[:, 1:] != real[:, :-1]).sum(1).max() > 1 or not real.any(1).all():
-        return 0, 0, 0
-    return real.size, len(real) * int(real.sum(1).max()), int(real.sum())
+        return MaskCounts(0, 0, 0)
+    return MaskCounts(real.size, len(real) * int(real.sum(1).max()), int(real.sum()))

@@ -14,24 +14,29 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from stepwatch._core.call_stack import is_users
-from stepwatch.profiler.collect.watcher import Watcher, frames_to
+from stepwatch.profiler.collect.stacks import frames_to
+from stepwatch.profiler.collect.watcher import Watcher
 from stepwatch.profiler.mailbox import Delivery, Mailbox, Order
 
 # The seconds between two deliveries: a share of the run so far, within these bounds.
 GAP_SHARE, SHORTEST_GAP, LONGEST_GAP = 0.1, 0.5, 10.0
 # After the limit: the seconds for the script to wind down, and for a save that is under way.
 WINDING_DOWN, LONGEST_SAVE = 10.0, 600.0
-IDLE_IN = ("threading", "queue", "selectors", "multiprocessing.connection")
+# A thread whose innermost frame is in one of these is only waiting.
+IDLE_MODULES = ("threading", "queue", "selectors", "multiprocessing.connection")
 
 
 class WatchedProcess:
-    """If `writes_are_real`, an early end has to spare whatever the script is still writing."""
+    """Hands the record to the supervisor as the run goes on, and ends the process at its limit.
+
+    If `writes_are_real`, an early end waits for whatever the script is still writing.
+    """
 
     def __init__(self, mailbox: Mailbox, order: Order, writes_are_real: bool) -> None:
         self.watcher = Watcher(order.script, order.steps, order.seconds, order.profile)
         self.at_end: list[Callable[[], None]] = []
         self._mailbox, self._writes_are_real = mailbox, writes_are_real
-        self._pid, self._due, self._has_ended = os.getpid(), 0.0, False
+        self._pid, self._next_delivery, self._has_ended = os.getpid(), 0.0, False
 
     def start(self) -> None:
         watcher = self.watcher
@@ -42,10 +47,10 @@ class WatchedProcess:
         watcher.start(None)
 
     def _deliver_if_due(self) -> None:
-        if time.monotonic() > self._due:
+        if time.monotonic() > self._next_delivery:
             self._deliver(Delivery(self.watcher.record_so_far(), False, reached_limit=False))
             gap = GAP_SHARE * self.watcher.record.seconds
-            self._due = time.monotonic() + min(max(gap, SHORTEST_GAP), LONGEST_GAP)
+            self._next_delivery = time.monotonic() + min(max(gap, SHORTEST_GAP), LONGEST_GAP)
 
     def _deliver(self, delivery: Delivery) -> None:
         with contextlib.suppress(OSError):  # A full disk must not end somebody's training.
@@ -77,7 +82,7 @@ class WatchedProcess:
             distributed.destroy_process_group()
 
     def _exit_if_stuck(self) -> None:
-        """The stop skips the script's last lines, which may be what ends its other threads."""
+        """End a process that hangs on, since the stop skipped the lines that end its threads."""
         while self._writes_are_real and threading.main_thread().is_alive():
             time.sleep(0.1)
         time.sleep(WINDING_DOWN)
@@ -97,12 +102,12 @@ class WatchedProcess:
 
 
 def _is_writing() -> bool:
-    """Whether another thread is busy with the user's work while a file is being written anew."""
+    """Return whether another thread is busy with the user's work while a file is being written."""
     import psutil
 
     threads = sys._current_frames()
     del threads[threading.get_ident()]
-    busy = [it for it in threads.values() if it.f_globals.get("__name__") not in IDLE_IN]
+    busy = [each for each in threads.values() if each.f_globals.get("__name__") not in IDLE_MODULES]
     frames = [frame for innermost in busy for frame in frames_to(innermost)]
     if any(frame.f_globals.get("__name__") == "torch.serialization" for frame in frames):
         return True
@@ -115,7 +120,7 @@ def _is_writing() -> bool:
 
 
 def _is_fresh(path: str) -> bool:
-    """A log stays open for the whole run, so only a file that has just changed counts."""
+    """Return whether a file has just changed. Being open is not enough, since a log always is."""
     with contextlib.suppress(OSError):
         return time.time() - os.path.getmtime(path) < WINDING_DOWN
     return False

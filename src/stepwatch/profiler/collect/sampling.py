@@ -17,7 +17,7 @@ COLLECTING_CAN_CRASH = sys.version_info < (3, 12)
 
 
 class SamplingThread:
-    """It is no `threading.Thread`, since scripts wait for every one of those to end.
+    """Calls `sample` at random intervals. It is no `threading.Thread`, which scripts wait for.
 
     `sample` gets the seconds slept, and returns whether the script's threads compete for the GIL.
     `afterwards` is for slower work that reads no stack.
@@ -25,21 +25,21 @@ class SamplingThread:
 
     def __init__(self, sample: Callable[[float], bool], afterwards: Callable[[], None]) -> None:
         self._sample, self._afterwards = sample, afterwards
-        self._go_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
+        self._stop_signal, self._running = _thread.allocate_lock(), _thread.allocate_lock()
         self.interval = FIRST_INTERVAL
         self._usual_handover, self._our_handover = sys.getswitchinterval(), 0.0
         self._held_threshold: int | None = None
 
     def start(self) -> None:
-        self._go_on.acquire()
+        self._stop_signal.acquire()
         self._running.acquire()
-        _sampling.add(self)
+        _running_threads.add(self)
         _thread.start_new_thread(self._run, ())
 
     def stop(self) -> None:
-        self._go_on.release()
+        self._stop_signal.release()
         with self._running:
-            _sampling.discard(self)
+            _running_threads.discard(self)
 
     def slow_down(self) -> None:
         self.interval = min(self.interval + INTERVAL_GROWTH, LONGEST_INTERVAL)
@@ -52,15 +52,14 @@ class SamplingThread:
     def _run(self) -> None:
         jitter = Random(0)  # so that the samples cannot fall in step with the loop
         try:
-            while not self._go_on.acquire(
-                timeout=(pause := self.interval * jitter.uniform(0.5, 1.5))
-            ):
-                if (
-                    COLLECTING_CAN_CRASH
-                ):  # by its threshold, since scripts use gc.disable themselves
+            while True:
+                sleep = self.interval * jitter.uniform(0.5, 1.5)
+                if self._stop_signal.acquire(timeout=sleep):
+                    break
+                if COLLECTING_CAN_CRASH:  # Scripts use gc.disable themselves, so we leave that.
                     self._held_threshold = gc.get_threshold()[0]
                     gc.set_threshold(0)
-                is_contested = self._sample(pause)
+                is_contested = self._sample(sleep)
                 self._allow_collections()
                 self._afterwards()
                 if sys.getswitchinterval() != self._our_handover:  # The script has set its own.
@@ -78,13 +77,13 @@ class SamplingThread:
         self._held_threshold = None
 
 
-_sampling: set[SamplingThread] = set()
+_running_threads: set[SamplingThread] = set()
 
 
 def _after_fork() -> None:
-    """A child has no sampling thread, and may have been forked in the middle of a sample."""
-    while _sampling:
-        _sampling.pop().put_settings_back()
+    """Put the settings back in a child, which may have been forked in the middle of a sample."""
+    while _running_threads:
+        _running_threads.pop().put_settings_back()
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -17,21 +18,28 @@ Spot = tuple[str, int]  # a file and a line
 
 # Matched against an expression in which each pair of brackets, with its contents, is one "@".
 WAITING_CALL = r"(?:(?:^|\.)(?:item|cpu|tolist|to|cuda|synchronize)|^(?:float|int|bool|print))@$"
-RULES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+PATTERNS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 
 class Place(NamedTuple):
-    """`site` is the user's line that called the model, or outside a model the same as `line`."""
+    """Where one sample found a thread. The first four fields are those of a `Cost`."""
 
     phase: str
     activity: str
     function: str
     line: Spot | None
-    site: Spot | None
-    may_wait: bool = False  # whether that line was inside a call that waits for a GPU
+    call_site: Spot | None  # the user's line that called the model, or else the same as `line`
+    may_wait: bool = False  # whether `line` was inside a call that waits for a GPU
+
+    @property
+    def task(self) -> tuple[Spot | None, str, str]:
+        """What one line of the loop has set off, wherever in the model the sample found it."""
+        return self.call_site, self.phase, self.activity
 
 
 class _Role(NamedTuple):
+    """A function's name in a report, and what each table of `stacks.toml` says of it, or ""."""
+
     name: str
     owner: str
     whole_phase: str
@@ -41,41 +49,50 @@ class _Role(NamedTuple):
     detail: str
 
 
-def place_of(frames: Sequence[FrameType], loop: Container[CodeType] = ()) -> Place:
-    """`frames` run from the outermost. The functions in `loop` are known to enclose the steps."""
-    phase, activity, settled = "other", "", False
-    line = site = role = called = users_frame = None
+def frames_to(frame: FrameType | None) -> list[FrameType]:
+    """Return the stack from its outermost frame to this one."""
+    return [each for each, _ in walk_stack(frame)][::-1] if frame else []
+
+
+def place_of(frames: Sequence[FrameType], loop_functions: Container[CodeType] = ()) -> Place:
+    """Read a stack from the outside in. Functions that hold the whole loop are never chores."""
+    phase, activity, is_phase_final = "other", "", False
+    line = call_site = role = library_call = user_frame = None
     for frame in frames:
         role = role_of(frame)
         if role.phase == "forward":
-            site = site or line
+            call_site = call_site or line
         elif role.phase == "other":
-            site = None
+            call_site = None
         activity = role.detail or activity
-        if not settled and (inner := role.whole_phase or role.phase or phase) != phase:
-            phase, called = inner, None
+        inner_phase = role.whole_phase or role.phase or phase
+        if not is_phase_final and inner_phase != phase:
+            phase, library_call = inner_phase, None
         is_compiled_update = phase == "optimizer" and role.hint == "forward"
-        settled = settled or bool(role.whole_phase) or is_compiled_update
-        if phase == "other" and not settled and frame.f_code not in loop:
-            activity, settled = role.chore or activity, bool(role.chore)
-            phase = "other" if role.chore else role.hint or phase
+        if role.whole_phase or is_compiled_update:
+            is_phase_final = True
+        if phase == "other" and not is_phase_final and frame.f_code not in loop_functions:
+            if role.chore:
+                activity, is_phase_final = role.chore, True
+            elif role.hint:
+                phase = role.hint
         if role.owner == "user":
-            line, called = (frame.f_code.co_filename, frame.f_lineno or 0), None
-            users_frame = frame
+            line = frame.f_code.co_filename, frame.f_lineno or 0
+            user_frame, library_call = frame, None
         elif role.owner == "library":
-            called = called or role
-    if role and role.owner == "framework" and not called and phase == "other":
-        activity, called = activity or "framework", role
-    site = site or line
-    function = called.name if called else ""
-    may_wait = users_frame is not None and _may_wait(users_frame.f_code, users_frame.f_lasti)
-    line = site if activity == "validation" else line
-    return Place(phase, activity, function, line, site, may_wait)
+            library_call = library_call or role
+    if role and role.owner == "framework" and not library_call and phase == "other":
+        activity, library_call = activity or "framework", role
+    call_site = call_site or line
+    function = library_call.name if library_call else ""
+    may_wait = user_frame is not None and _may_wait(user_frame.f_code, user_frame.f_lasti)
+    line = call_site if activity == "validation" else line
+    return Place(phase, activity, function, line, call_site, may_wait)
 
 
 @lru_cache(2**14)
 def _may_wait(code: CodeType, offset: int) -> bool:
-    """Whether the instruction there is such a call. The rest of its line may be the host's work."""
+    """Return whether this instruction, and not just its line, is a call that waits for a GPU."""
     first, last, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
     if first is None or last is None or start is None:
         return False
@@ -100,10 +117,11 @@ def role_of(frame: FrameType) -> _Role:
 @lru_cache(2**14)
 def _role(filename: str, module: str, function: str, flags: int) -> _Role:
     whole_name = f"{module}:{function}"
-    found = {
-        table: next((name for name, it in rules.items() if re.match("|".join(it), whole_name)), "")
-        for table, rules in RULES.items()
-    }
+    found = dict.fromkeys(PATTERNS, "")
+    for table, meanings in PATTERNS.items():
+        for meaning, patterns in meanings.items():
+            if not found[table] and re.match("|".join(patterns), whole_name):
+                found[table] = meaning
     is_generated = re.match(r"<(?!ipython)|.*torchinductor", filename)
     if is_users(filename) and not is_generated:
         found["owner"] = "user"

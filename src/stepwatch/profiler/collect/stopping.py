@@ -10,32 +10,32 @@ from stepwatch._core.call_stack import is_users, stack
 LOOPS = ("for ", "while ")
 
 
-class Enough(SystemExit):
+class LimitReached(SystemExit):
     """Unwinds the script as `sys.exit()` would, so that its `finally` blocks run."""
 
 
 class Unwinder:
-    """Raises `Enough`. If a handler swallows that, it raises it again as the loop comes round."""
+    """Raises `LimitReached`, and again as the loop comes round if a handler has swallowed it."""
 
     def __init__(self) -> None:
         self._traced: dict[FrameType, tuple[int, Any]] = {}  # each one's line, and its own trace
-        self._earlier: Any = None
+        self._earlier_trace: Any = None
 
     def stop(self) -> NoReturn:
         self.release()
-        self._earlier = sys.gettrace()
+        self._earlier_trace = sys.gettrace()
         for frame in stack():
             if is_users(frame.f_code.co_filename):
                 self._traced[frame] = frame.f_lineno, frame.f_trace
                 frame.f_trace = self._trace
         if self._traced:
             sys.settrace(_trace_no_new_frame)
-        raise Enough
+        raise LimitReached
 
     def release(self) -> None:
         """Put back a debugger's or a coverage tool's tracing."""
         if self._traced:
-            sys.settrace(self._earlier)
+            sys.settrace(self._earlier_trace)
         for frame, (_, trace) in self._traced.items():
             frame.f_trace = trace
         self._traced = {}
@@ -46,7 +46,7 @@ class Unwinder:
         code = linecache.getline(frame.f_code.co_filename, lineno).lstrip()
         is_enclosing_loop = lineno < self._traced[frame][0] and code.startswith(LOOPS)
         if event == "line" and is_enclosing_loop and sys.exception() is None:
-            raise Enough  # Python then turns tracing off.
+            raise LimitReached  # Python then turns tracing off.
         return self._trace
 
 

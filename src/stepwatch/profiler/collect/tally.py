@@ -1,104 +1,71 @@
-"""Adding up the samples of a stack, step by step, and saying at the end what each place was."""
+"""Adding up the samples of a stack, step by step."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 
 from stepwatch._core.call_stack import Line
-from stepwatch.profiler.collect.stacks import Place, Spot
-from stepwatch.profiler.record import Cost
+from stepwatch.profiler.collect.stacks import Place
+from stepwatch.profiler.record import Cost, SampledCost
 
-# Work that was seen in under this share of the steps that it could have been is periodic.
-SELDOM, FEWEST_VISITS = 0.35, 8
-# A periodic forward pass is training if it adds this share of its own time to the backward passes.
-LEAST_BACKWARD = 0.25
-Job = tuple[Spot | None, str, str]
+
+@dataclass
+class _PlaceTotal:
+    seconds: float = 0.0
+    step_weighted_seconds: float = 0.0  # each sample's seconds, times the number of its step
+
+
+@dataclass
+class _TaskTotal:
+    steps_seen: int = 0
+    backward_seconds: float = 0.0  # of the steps in which the task was seen
 
 
 class Tally:
-    """A step's samples count once it has ended, so start-up and what follows the run stay apart."""
+    """Counts a step's samples once it has ended, so that whatever follows the last is left out."""
 
     def __init__(self) -> None:
         self._step = 0
-        self._seconds: dict[Place, float] = defaultdict(float)
-        self._moments: dict[Place, float] = defaultdict(float)
-        self._visits: dict[Job, int] = defaultdict(int)
-        self._backward_seconds = 0.0
-        self._backward_beside: dict[Job, float] = defaultdict(
-            float
-        )  # in the steps that had the job
-        self._current: dict[Place, float] = defaultdict(float)
+        self._this_step: dict[Place, float] = defaultdict(float)
+        self._places: dict[Place, _PlaceTotal] = defaultdict(_PlaceTotal)
+        self._tasks: dict[object, _TaskTotal] = defaultdict(_TaskTotal)
 
     def add(self, place: Place, seconds: float, step: int) -> None:
-        self._reach(step)
-        self._current[place] += seconds
+        self._advance_to(step)
+        self._this_step[place] += seconds
 
-    def costs(self, steps: int, interval: float, waits: Mapping[Place, float] | None) -> list[Cost]:
-        """`waits` is None without a GPU, and else each profiled place's share of time blocked."""
-        self._reach(steps)
-        by_job: dict[Job, float] = defaultdict(float)
-        for place, seconds in self._seconds.items():
-            by_job[_job(place)] += seconds
-        costs = []
-        for place, seconds in self._seconds.items():
-            visits, possible = self._visits[_job(place)], min(steps, by_job[_job(place)] / interval)
-            every = steps / visits if max(FEWEST_VISITS, visits / SELDOM) < possible else None
-            line, mean_step = place.line and Line(*place.line), self._moments[place] / seconds
-            cost = Cost(*place[:3], line, seconds, mean_step, every)
-            if every and place.phase == "forward" and not self._trains(_job(place), by_job, steps):
-                site = place.site and Line(*place.site)
-                cost = replace(cost, phase="other", activity="validation", line=site)
-            if line and "gc.collect(" in line.code:  # Samples from midway see no count rise.
-                cost = replace(cost, phase="other", activity="gc")
-            waiting = 0.0 if waits is None else waits.get(place, _may_wait(place, cost))
-            if waiting < 1:
-                costs.append(replace(cost, seconds=seconds * (1 - waiting)))
-            if waiting > 0:
-                costs.append(replace(cost, activity="waiting", seconds=seconds * waiting))
-        return _with_bare_forward(costs)
+    def totals(self, steps: int, waiting_shares: Mapping[Place, float]) -> list[SampledCost]:
+        """Return each place's total, now that `steps` steps have ended."""
+        self._advance_to(steps)
+        totals = []
+        for place, total in self._places.items():
+            line = Line(*place.line) if place.line else None
+            mean_step = total.step_weighted_seconds / total.seconds
+            totals.append(
+                SampledCost(
+                    Cost(
+                        place.phase, place.activity, place.function, line, total.seconds, mean_step
+                    ),
+                    call_site=Line(*place.call_site) if place.call_site else None,
+                    steps_seen=self._tasks[place.task].steps_seen,
+                    backward_seconds=self._tasks[place.task].backward_seconds,
+                    may_wait=place.may_wait,
+                    waiting_share=waiting_shares.get(place),
+                )
+            )
+        return totals
 
-    def _trains(self, job: Job, seconds_by_job: Mapping[Job, float], steps: int) -> bool:
-        """Whether the steps that had this forward pass also had more of a backward pass."""
-        visits, beside = self._visits[job], self._backward_beside[job]
-        usual = (self._backward_seconds - beside) / max(steps - visits, 1)
-        return beside - usual * visits >= LEAST_BACKWARD * seconds_by_job[job]
-
-    def _reach(self, step: int) -> None:
-        if step != self._step:
-            for place, seconds in self._current.items():
-                self._seconds[place] += seconds
-                self._moments[place] += seconds * self._step
-            backward = sum(it for place, it in self._current.items() if place.phase == "backward")
-            self._backward_seconds += backward
-            for job in set(map(_job, self._current)):
-                self._visits[job] += 1
-                self._backward_beside[job] += backward
-            self._step = step
-            self._current.clear()
-
-
-def _job(place: Place) -> Job:
-    """What one line of the loop sets off, wherever inside the model the sample found it."""
-    return place.site, place.phase, place.activity
-
-
-def _may_wait(place: Place, cost: Cost) -> float:
-    """For a place that no profile saw. A scaler and a framework have syncs of their own."""
-    is_bare = re.match(r"$|Tensor\.|torch\.synchronize", cost.function)
-    has_sync = is_bare and place.may_wait
-    return float(bool(has_sync) or cost.phase == "optimizer" or cost.activity == "framework")
-
-
-def _with_bare_forward(costs: list[Cost]) -> list[Cost]:
-    """A model that is no nn.Module leaves no mark on the stack. Its backward pass shows it."""
-    forward, backward = (
-        sum(cost.seconds for cost in costs if cost.phase == phase)
-        for phase in ("forward", "backward")
-    )
-    room = 1.5 * backward if forward < 0.1 * backward else 0
-    for cost in sorted(costs, key=lambda cost: -cost.seconds):
-        is_bare = cost.phase == "other" and not (cost.activity or cost.every)
-        if is_bare and re.match(r"$|torch\.|Tensor\.", cost.function) and cost.seconds <= room:
-            cost.phase, room = "forward", room - cost.seconds
-    return costs
+    def _advance_to(self, step: int) -> None:
+        if step == self._step:
+            return
+        backward_seconds = 0.0
+        for place, seconds in self._this_step.items():
+            self._places[place].seconds += seconds
+            self._places[place].step_weighted_seconds += seconds * self._step
+            if place.phase == "backward":
+                backward_seconds += seconds
+        for task in {place.task for place in self._this_step}:
+            self._tasks[task].steps_seen += 1
+            self._tasks[task].backward_seconds += backward_seconds
+        self._step = step
+        self._this_step.clear()

@@ -1,1 +1,1 @@
-"""The page of a run."""
+"""Showing a record and its findings: as text, as a page, and in figures."""

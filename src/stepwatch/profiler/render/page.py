@@ -4,17 +4,19 @@ from importlib import resources
 
 import jinja2
 
-from stepwatch.profiler.record import WORTH_QUOTING, Cost, Record, by_line
+from stepwatch.profiler.record import Cost, Record
+from stepwatch.profiler.render.text import costly_lines
 
 
 def page_of(record: Record, phases: dict[str, float] | None, report: str) -> str:
-    """With no `phases` it has no figures, whose drawing would disturb a run that still goes on."""
+    """Return the page. With no `phases` it has no figures, which are slow to draw during a run."""
+    # For each file, and each line's number and code: the line's shares, each with its slowest cost.
     files: dict[str, dict[tuple[int, str], list[tuple[float, Cost]]]] = {}
-    for group in by_line(record.costs):
-        if (line := group[0].line) and (share := record.share(group)) >= WORTH_QUOTING:
-            code = "".join(record.sources.get(line.filename, [])[line.lineno - 1 : line.lineno])
-            marks = files.setdefault(line.filename, {})
-            marks.setdefault((line.lineno, code or line.code), []).append((share, group[0]))
+    for line, costs in costly_lines(record):
+        indented = "".join(record.sources.get(line.filename, [])[line.lineno - 1 : line.lineno])
+        lines = files.setdefault(line.filename, {})
+        shares = lines.setdefault((line.lineno, indented or line.code), [])
+        shares.append((record.share(costs), costs[0]))
     picture = ""
     if phases and record.costs:
         from stepwatch.profiler.render.figures import picture_of

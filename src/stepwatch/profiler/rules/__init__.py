@@ -1,1 +1,4 @@
-"""From a record to findings."""
+"""Pure functions from a record to findings.
+
+Each kind of finding is one function, named after it, and `judging.py` lists them all.
+"""

@@ -1,19 +1,17 @@
-"""One thing that costs time, and how it is worded."""
+"""`Finding`, and how a rule makes one from the words in `findings.toml`."""
 
 import math
 import tomllib
-from dataclasses import astuple, dataclass, replace
-from html import escape
+from dataclasses import dataclass
 from importlib import resources
 
-from stepwatch._core import display, reports
 from stepwatch._core.call_stack import Line
+from stepwatch._core.display import format_seconds
 from stepwatch.profiler.record import Cost, Record, by_line
 
-LARGEST_GAIN = 20  # Beyond this, the figure would be all noise.
 # A fix can beat Amdahl's law, since a step that nothing interrupts keeps its caches warm and its
 # threads awake. So a ceiling takes the cost to be this much larger, and the rest this much faster.
-HIDDEN_COST, UNDISTURBED = 1.1, 1.3
+COST_MARGIN, REST_SPEEDUP = 1.1, 1.3
 WORDS = tomllib.loads(resources.files(__package__).joinpath("findings.toml").read_text("utf-8"))
 
 
@@ -24,8 +22,7 @@ class Finding:
     kind: str  #: One of :ref:`the kinds <kinds-of-finding>`, such as ``"data"`` or ``"host"``.
     evidence: str  #: What was measured.
     #: A ceiling: how much faster a step can get if this costs nothing. None for the kinds whose
-    #: cost is spread over other lines, where no ceiling would hold. In a diagnosis, a cost that it
-    #: has timed by experiment has that figure, with no margin.
+    #: cost is spread over other lines, where no ceiling would hold.
     max_speedup: float | None
     advice: str  #: The next thing to try.
     chapter: str  #: The title of the chapter that explains it.
@@ -38,64 +35,53 @@ class Finding:
 
 
 def finding(
-    name: str, share: float | None, blame: list[Cost] | Line | Record | None, **figures: object
+    record: Record,
+    name: str,
+    share: float | None,
+    blame: list[Cost] | Line | None = None,
+    **figures: object,
 ) -> Finding:
-    """The one that findings.toml words under this name, for a cost of this share of the time.
+    """Make the finding that `findings.toml` words under `name`, with `figures` filled in.
 
-    It is placed at the slowest of some costs, at a line, or at its pattern in a record's source.
+    It is placed at the line `blame`, or at the slowest line of those costs.
     """
     words, function = WORDS[name], ""
-    if isinstance(blame, Record):
-        blame = blame.line_with(words["line"]) if "line" in words else None
-    elif isinstance(blame, list):
-        slowest = by_line(blame)[0][0] if blame else None
-        blame, function = (slowest.line, slowest.function) if slowest else (None, "")
-    evidence, advice = (words[it].format(share=share, **figures) for it in ("evidence", "advice"))
-    has_ceiling = share is not None and words.get("ceiling", False)
-    gain = gain_of(share or 0) if has_ceiling else None
-    filename, lineno, code = astuple(blame)[:3] if blame else (None, None, "")
-    kind, chapter = words.get("kind", name), words["chapter"]
-    return Finding(kind, evidence, gain, advice, chapter, filename, lineno, code, function, share)
+    line = blame if isinstance(blame, Line) else None
+    if isinstance(blame, list) and blame:
+        slowest = by_line(blame)[0][0]
+        line, function = slowest.line, slowest.function
+    return Finding(
+        kind=words.get("kind", name),
+        evidence=words["evidence"].format(share=share, **figures),
+        max_speedup=_ceiling(share, record.samples) if share and words.get("ceiling") else None,
+        advice=words["advice"].format(**figures),
+        chapter=words["chapter"],
+        filename=line.filename if line else None,
+        lineno=line.lineno if line else None,
+        code=line.code if line else "",
+        function=function,
+        share=share,
+    )
 
 
-def gain_of(share: float) -> float:
-    """Amdahl's law. No share is measured to better than a thousandth."""
+def time_in_words(record: Record, costs: list[Cost]) -> str:
+    """Say how much time these costs take, to follow words such as "Saving takes"."""
+    share, [slowest_line, *_] = record.share(costs), by_line(costs)
+    words = f"{share:.0%} of the time, {format_seconds(share * record.step_seconds)} a step"
+    if record.share(slowest_line) < 0.8 * share:
+        words += f", and this line alone {record.share(slowest_line):.0%}"
+    every = round(slowest_line[0].every or 0)
+    return f"{words}. It runs about once in {every:,} steps." if every > 1 else f"{words}."
+
+
+def speedup_without(share: float) -> float:
+    """Apply Amdahl's law. No share is measured to better than a thousandth."""
     return 1 / max(1 - share, 0.001)
 
 
-def with_safe_ceiling(found: Finding, samples: int) -> Finding:
-    """From the top of the share's 95% interval (Wilson's), with room for the rest to speed up."""
-    if found.max_speedup is None or found.share is None:
-        return found
-    share, spread = min(found.share, 1), 4 / samples
+def _ceiling(share: float, samples: int) -> float:
+    """Return the speed-up at the top of the share's 95% interval (Wilson's), with margins."""
+    share, spread = min(share, 1), 4 / samples
     margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     highest_share = (share + spread / 2 + margin) / (1 + spread)
-    return replace(found, max_speedup=UNDISTURBED * gain_of(HIDDEN_COST * highest_share))
-
-
-def listed(findings: list[Finding]) -> reports.Marked:
-    lines, items = [], ""
-    for number, each in enumerate(findings, 1):
-        head, code = f"{each.kind}{_gain(each)}", each.code
-        place = Line(each.filename, each.lineno or 0, code=code).place if each.filename else ""
-        where = ", in ".join(filter(None, [place, each.function]))
-        where = where and f": {where}"
-        advice = f'{each.advice} See the chapter "{each.chapter}".'
-        lines += [f"{number}. {head}{where}", *[f"       {code[:90]}"] * bool(code)]
-        lines.append(display.wrapped(f"   {each.evidence} {advice}", indent="   "))
-        items += f"<li><b>{escape(head)}</b>{escape(where)}"
-        items += f'<pre style="white-space:pre-wrap">{escape(code)}</pre>' if code else "<br>"
-        items += f"{escape(each.evidence)} {escape(advice)}</li>"
-    return reports.Marked("\n".join(lines), f"<ol>{items}</ol>")
-
-
-def _gain(found: Finding) -> str:
-    """By Amdahl's law, for a cost that stands apart from the rest of the step."""
-    if found.max_speedup is None:
-        return ""
-    gain = found.max_speedup if found.share is None else gain_of(found.share)
-    if gain < 1.05:
-        return ", little to gain"
-    if gain > LARGEST_GAIN:
-        return ", nearly all of the time"
-    return f", about {gain:.1f}× if it were free"
+    return REST_SPEEDUP * speedup_without(COST_MARGIN * highest_share)

@@ -1,86 +1,125 @@
-"""From one record, or from a job's, to findings in the order of their worth."""
+"""The list of rules, and the functions that apply them to a record or to a job's records."""
 
 import math
 from dataclasses import replace
-from statistics import median
 
 from stepwatch._core.display import format_seconds
-from stepwatch.profiler.record import PHASES, Cost, Record, by_line
-from stepwatch.profiler.rules import causes, costs
-from stepwatch.profiler.rules.finding import Finding, finding, with_safe_ceiling
+from stepwatch.profiler.record import Record
+from stepwatch.profiler.rules import host, loading, model, trends, waiting
+from stepwatch.profiler.rules.finding import Finding
 
-FEWEST_SAMPLES = 20
-LEAK = 0.5  # It ranks as this share of the time.
-STRAGGLING = 0.2  # of a step
-FROM_SAMPLES = (
-    *(causes.recompiles, causes.collections, causes.threads, causes.padding),
-    *(costs.data, costs.host, costs.optimizer, costs.overhead, costs.waits),
+MIN_SAMPLES = 20
+LEAK_SHARE = 0.5  # A leak ranks as this share of the time.
+
+# The rules that need no samples of the stack, so that they apply to the shortest run.
+STATE_RULES = (host.switch, trends.memory_growth)
+SAMPLE_RULES = (
+    trends.slowdown,
+    model.recompile,
+    host.gc,
+    host.threads,
+    model.padding,
+    loading.data,
+    loading.start_up,
+    host.host,
+    model.optimizer,
+    model.overhead,
+    waiting.communication,
+    waiting.sync,
+    model.compute,
 )
+# The rules that compare the slowest rank with the others.
+JOB_RULES = (waiting.straggler,)
+
+
+def has_enough_samples(record: Record) -> bool:
+    return record.samples >= MIN_SAMPLES and bool(record.costs)
 
 
 def findings_of(record: Record) -> list[Finding]:
-    found = [*causes.switches(record), *causes.memory_growth(record)]
-    if record.samples < FEWEST_SAMPLES or not record.costs:
-        return ranked(found)
-    found += [with_safe_ceiling(it, record.samples) for rule in FROM_SAMPLES for it in rule(record)]
-    for slower in causes.slowdown(record):
-        found = _explained_by(slower, found)
-    arithmetic = record.share(record.work_of("forward", "backward", "optimizer"))
-    busy = 1 - record.idle_share if record.window else arithmetic * (record.device == "cpu")
-    return ranked(found) if found or busy < 0.5 else [costs.compute(record, busy)]
-
-
-def ranked(findings: list[Finding]) -> list[Finding]:
-    # A leak ends the run, which is worse than a modest loss of time, unless that loss grows too.
-    leak = min([LEAK, *(it.share or LEAK for it in findings if it.kind == "slowdown")])
-    # A switch with no price goes first, since it distorts every other figure.
-    unpriced = {"memory-growth": leak, "switch": math.inf}
-
-    def worth(found: Finding) -> float:
-        return unpriced.get(found.kind, -1) if found.share is None else found.share
-
-    return sorted(findings, key=worth, reverse=True)
-
-
-def slowest_of(records: list[Record]) -> Record:
-    return max(records, key=_own_seconds)
+    """Return one process's findings, the most valuable first."""
+    rules = STATE_RULES + SAMPLE_RULES if has_enough_samples(record) else STATE_RULES
+    return _ranked([finding for rule in rules for finding in rule(record)])
 
 
 def findings_of_job(records: list[Record]) -> list[Finding]:
-    """The slowest rank's, since the others wait for it, and any rank's leak or debug switch."""
-    slowest = slowest_of(records)
-    found = findings_of(slowest)
-    if not (others := sorted((it for it in records if it is not slowest), key=_own_seconds)):
-        return found
-    own, usual = _own_seconds(slowest), median(map(_own_seconds, others))
-    if own - usual >= STRAGGLING * slowest.step_seconds and slowest.samples >= FEWEST_SAMPLES:
-
-        def excess(group: list[Cost]) -> float:
-            other, line = others[len(others) // 2], group[0].line
-            same = [cost for cost in other.work_of(group[0].phase) if cost.line == line]
-            return slowest.share(group) - other.share(same)
-
-        blame = max(by_line(slowest.work_of(*PHASES)), key=excess)
-        times = {"own": format_seconds(own), "usual": format_seconds(usual)}
-        share = (own - usual) / slowest.step_seconds
-        found = _explained_by(finding("straggler", share, blame, rank=slowest.rank, **times), found)
+    """Return the findings of the rank that the others wait for, and any rank's leak or switch."""
+    slowest = waiting.slowest_rank(records)
+    others = [record for record in records if record is not slowest]
+    findings = findings_of(slowest)
+    if others and has_enough_samples(slowest):
+        findings += [finding for rule in JOB_RULES for finding in rule(slowest, others)]
     for record in others:
-        for each in findings_of(record):
-            if each.kind in {"memory-growth", "switch"} - {it.kind for it in found}:
-                found.append(replace(each, evidence=f"On rank {record.rank}: {each.evidence}"))
-    return ranked(found)
+        for finding in findings_of(record):
+            is_new = finding.kind not in [each.kind for each in findings]
+            if is_new and finding.kind in ("memory-growth", "switch"):
+                evidence = f"On rank {record.rank}: {finding.evidence}"
+                findings.append(replace(finding, evidence=evidence))
+    return _ranked(findings)
 
 
-def _explained_by(cause: Finding, findings: list[Finding]) -> list[Finding]:
-    """A line that gets slower, or that one rank alone is slow at, is one fault and not two."""
-    spot = cause.filename, cause.lineno
-    same = [
-        it for it in findings if it.kind in ("data", "host") and (it.filename, it.lineno) == spot
-    ]
-    return [cause, *(it for it in findings if it not in same and it.kind != "compute")]
+def notices_of(records: list[Record], findings: list[Finding]) -> tuple[str, ...]:
+    """Return the records' own notices, and those on what the findings leave out."""
+    slowest = waiting.slowest_rank(records)
+    notices = [notice for record in records for notice in record.notices]
+    if slowest.ranks > len(records):
+        notices.append(
+            f"These are {len(records)} of {slowest.ranks} ranks. To find a straggler, save each "
+            "with --json under torchrun, and give all the files to `stepwatch report`."
+        )
+    if slowest.steps and slowest.tail_seconds > max(slowest.seconds, 1):
+        notices.append(f"The {format_seconds(slowest.tail_seconds)} after training is left out.")
+    compiles = slowest.share(slowest.costs_of("compile")) > model.MIN_COMPILE_SHARE
+    if compiles and "recompile" not in [finding.kind for finding in findings]:
+        notices.append("It still compiled after the first step. In a long run that counts less.")
+    return tuple(dict.fromkeys(notices))
 
 
-def _own_seconds(record: Record) -> float:
-    """A rank that is early waits in its backward pass, in a collective, or for its GPU."""
-    waiting = record.costs_of("backward", "communication", "waiting")
-    return record.step_seconds * (1 - record.share(waiting))
+def shares_by_cause(record: Record) -> dict[str, float]:
+    """Divide the time among the causes that a trace has too. "other" is what none explains."""
+    if not has_enough_samples(record):
+        return {"other": 1.0}
+    data = record.share(record.work_of("data"))
+    outside_model = record.share(record.work_of("other", "compile", "anomaly"))
+    if gpu := record.gpu_step:
+        # The GPU's idle time goes to each cause in turn, for as long as any is left.
+        claims = {
+            "data": data + gpu.transfer / record.step_seconds,
+            "sync": gpu.sync / record.step_seconds,
+            "communication": gpu.communication / record.step_seconds,
+        }
+        shares = {"compute": 1 - record.idle_share}
+        for cause, claim in claims.items():
+            shares[cause] = min(claim, max(1 - sum(shares.values()), 0))
+        shares["overhead"] = max(1 - sum(shares.values()), 0)
+    elif record.device == "cpu":
+        in_model, dispatch = max(1 - data - outside_model, 0), model.dispatch_share(record)
+        shares = {"data": data, "overhead": outside_model + dispatch * in_model}
+        shares["compute"] = (1 - dispatch) * in_model
+    else:  # With no profile, the model's time may be arithmetic or launches.
+        shares = {"data": data, "overhead": outside_model}
+    return shares | {"other": max(1 - sum(shares.values()), 0)}
+
+
+def _ranked(findings: list[Finding]) -> list[Finding]:
+    """Drop the findings that another explains, and sort the rest by their worth."""
+    # A line that gets slower, or that one rank alone is slow at, is one fault and not two.
+    explained = {
+        (kind, cause.filename, cause.lineno)
+        for cause in findings
+        if cause.kind in ("slowdown", "straggler")
+        for kind in ("data", "host")
+    }
+    kept = [each for each in findings if (each.kind, each.filename, each.lineno) not in explained]
+    waste = [finding for finding in kept if finding.kind != "compute"]
+    # A leak ends the run, which is worse than a modest loss of time, unless that loss grows too.
+    slowdowns = [each.share for each in findings if each.kind == "slowdown" and each.share]
+    # A switch with no share goes first, since it distorts every other figure.
+    worth_by_kind = {"memory-growth": min([LEAK_SHARE, *slowdowns]), "switch": math.inf}
+
+    def worth(finding: Finding) -> tuple[float, bool]:
+        if finding.share is None:
+            return worth_by_kind.get(finding.kind, 0), False
+        return finding.share, True  # On a tie, a measured share goes first.
+
+    return sorted(waste or kept, key=worth, reverse=True)

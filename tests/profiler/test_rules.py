@@ -1,48 +1,141 @@
-"""Records that are made up, so that each verdict and each price is known."""
+"""The rules, on the saved runs in records/, as they are and with known figures put in.
+
+Each is a real run of the script of its name in benchmarks/scripts, or of its first seconds. To
+make one, or to make it again:
+
+    python benchmarks/run.py --rounds 0 --records tests/profiler/records --scripts NAME.py
+"""
 
 import json
 import re
 import string
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import stepwatch as sw
 from stepwatch._core.call_stack import Line
 from stepwatch._core.masking import masked_code
-from stepwatch.profiler.collect.stacks import Place
-from stepwatch.profiler.collect.tally import Tally
-from stepwatch.profiler.collect.window import waits_of, window_of
-from stepwatch.profiler.record import Cost, Memory, Record, Window
+from stepwatch.inspecting.verdict import bottleneck_of
+from stepwatch.profiler.record import Cost, GpuStep, GrowingVariable, MaskCounts, Memory, Record
 from stepwatch.profiler.result import run_of
+from stepwatch.profiler.rules import judging
 from stepwatch.profiler.rules.finding import WORDS
 from stepwatch.teaching.contents import CHAPTERS
-from tests.inspecting import made_traces as made
 
 MIB = 2**20
+RECORDS = Path(__file__).with_name("records")
+
+
+def records_of(script):
+    return sw.load(RECORDS / f"{script}.json")._records
+
+
+# For each script: its first finding's kind, a part of that line's code, and a part of its words.
+RECORDED = {
+    "blurs_large_images": ("data", "picture.filter", "num_workers=..."),
+    "restarts_workers": ("start-up", "for ", "persistent_workers"),
+    "saves_often": ("host", "torch.save", "Saving takes"),
+    "validates_inline": ("host", "model(", "Validation takes"),
+    "dense_adam": ("optimizer", "optimizer.step()", "fused=True to Adam"),
+    "row_by_row": ("overhead", "model(", "so small"),
+    "ranks_gather": ("communication", "all_reduce", "Communicate less"),
+    "ranks_one_logs": ("straggler", "json.dumps", "Rank 1 needs"),
+    "recompiles_on_a_name": ("recompile", "predict(", "The guard that failed"),
+    "collects_garbage": ("gc", "gc.collect()", "Take the call out"),
+    "trainer_padding": ("padding", "", "longest"),
+    "oversubscribed": ("threads", "set_num_threads", "12 threads"),
+    "anomaly_mode": ("switch", "detect_anomaly", "Anomaly mode"),
+    "growing_history": ("slowdown", "torch.cat(history)", "running total"),
+    "keeps_outputs": ("memory-growth", ".append(", "holds more with each step"),
+    "caches_in_workers": ("memory-growth", "", "forked worker"),
+    "healthy_gan": ("compute", "", "own arithmetic"),
+}
+
+
+@pytest.mark.parametrize("script", RECORDED)
+def test_a_real_runs_cause_comes_first(script):
+    kind, code, words = RECORDED[script]
+    first = judging.findings_of_job(records_of(script))[0]
+    assert first.kind == kind
+    assert code in first.code
+    assert words in first.evidence + first.advice
+
+
+def test_each_kind_has_one_rule_and_a_real_run_unless_it_needs_a_gpu():
+    rules = judging.STATE_RULES + judging.SAMPLE_RULES + judging.JOB_RULES
+    kinds = {words.get("kind", name) for name, words in WORDS.items()}
+    assert sorted(rule.__name__.replace("_", "-") for rule in rules) == sorted(kinds)
+    assert {kind for kind, _, _ in RECORDED.values()} == kinds - {"sync"}
+    assert {path.stem for path in RECORDS.iterdir()} == set(RECORDED)
+
+
+@pytest.mark.parametrize("script", RECORDED)
+def test_a_rule_finds_only_its_own_kind_and_changes_nothing(script):
+    records = records_of(script)
+    for rule in judging.STATE_RULES + judging.SAMPLE_RULES:
+        assert {each.kind for each in rule(records[0])} <= {rule.__name__.replace("_", "-")}
+    assert records == records_of(script)
+    assert not [name for name in records[0].sources if Path(name).is_absolute()]
+
+
+def test_a_run_that_the_last_release_saved_is_judged_as_it_was():
+    path = RECORDS.parents[1] / "release_2" / "run.json"
+    [record], [saved] = sw.load(path)._records, json.loads(path.read_text())["_records"]
+    assert [each.evidence for each in judging.findings_of(record)] == [
+        each.evidence for each in sw.load(path).findings
+    ]
+    assert (record.group_size, len(record.memory)) == (saved["group"], len(saved["memory"]))
+
+
+def test_every_renamed_field_of_the_last_release_is_read(tmp_path):
+    saved = json.loads((RECORDS.parents[1] / "release_2" / "run.json").read_text())
+    [old] = saved["_records"]
+    window = {"busy": 0.01, "communication": 0, "transfer": 0, "sync": 0, "kernels": 3}
+    old |= {"group": 2, "holder": ["kept", None], "window": window | {"top_kernel": "gemm"}}
+    old |= {"rivals": old["costs"], "switches": ["profiler"], "threads": 8, "busy_threads": 8}
+    old["memory"][0]["crew"] = 77
+    (tmp_path / "run.json").write_text(json.dumps(saved))
+    [record] = sw.load(tmp_path / "run.json")._records
+    assert (record.group_size, record.memory[0].worker_pid, record.gpu_step.kernels) == (2, 77, 3)
+    assert (record.growing_variable.name, record.other_threads) == ("kept", record.costs)
+    evidence = " ".join(each.evidence for each in judging.findings_of(record))
+    assert "A profiler is recording" in evidence
+    assert "runs 8 threads" in evidence
+    del old["switches"]
+    (tmp_path / "run.json").write_text(json.dumps(saved))
+    with pytest.raises(ValueError, match="damaged: 'switches'"):
+        sw.load(tmp_path / "run.json")
+
+
+[HEALTHY_RUN] = records_of("healthy_gan")
 
 
 def cost(seconds, phase="other", activity="", lineno=9, function="", code="work()", **more):
     line = Line("train.py", lineno, code=code)
-    return Cost(phase, activity, function, line, seconds, **{"mean_step": 50, "every": None} | more)
+    return Cost(phase, activity, function, line, seconds, **{"mean_step": 50} | more)
 
 
 def record(*costs, **facts):
-    """A hundred steps, whose model takes a second in all."""
+    """The healthy run, with a hundred steps whose model takes a second in all, and these costs."""
     model = [cost(0.3, "forward", lineno=1), cost(0.6, "backward", lineno=2)]
     costs = [*model, cost(0.1, "optimizer", lineno=3), *costs]
     seconds = sum(each.seconds for each in costs)
     usual = {"steps": 101, "samples": 500, "operators": 10, "step_times": [seconds / 100] * 100}
-    return Record("train.py", seconds=seconds, costs=costs, **usual | facts)
+    return replace(HEALTHY_RUN, seconds=seconds, costs=costs, **usual | facts)
 
 
-def memory(part, amounts, crews=None):
-    readings = [Memory(at, 500 * MIB, 0, 0, (crews or {}).get(at, 0)) for at in range(len(amounts))]
-    return [replace(it, **{part: size * MIB}) for it, size in zip(readings, amounts, strict=True)]
+def memory(part, amounts, pids=None):
+    readings = [Memory(at, 500 * MIB, 0, 0, (pids or {}).get(at, 0)) for at in range(len(amounts))]
+    return [
+        replace(each, **{part: size * MIB}) for each, size in zip(readings, amounts, strict=True)
+    ]
 
 
 def busy(seconds, sync=0.0, communication=0.0, transfer=0.0):
-    return {"device": "cuda", "window": Window(seconds, communication, transfer, sync, 300, "gemm")}
+    step = GpuStep(seconds, communication, transfer, sync, 300, "gemm")
+    return {"device": "cuda", "gpu_step": step}
 
 
 RISING = range(500, 900, 50)
@@ -72,9 +165,21 @@ CASES = {
     "framework": (record(cost(1, activity="framework")), "overhead", 2, None, "own loop"),
     "collect": (record(cost(1, activity="gc", code="gc.collect()")), "gc", 2, 9, "Take the call"),
     "gc": (record(cost(1, activity="gc")), "gc", 2, None, "gc.freeze()"),
-    "threads": (record(threads=8, busy_threads=8, cores=2), "threads", 4, None, "threads(2)"),
-    "fixed length": (record(padding=[(100, 30, 20)]), "padding", 3.571, None, "longest"),
-    "mixed lengths": (record(padding=[(100, 100, 20)]), "padding", 3.571, None, "like length"),
+    "threads": (
+        record(threads=8, thread_seconds=[1] * 8, cores=2),
+        "threads",
+        4,
+        None,
+        "threads(2)",
+    ),
+    "fixed length": (record(padding=[MaskCounts(100, 30, 20)]), "padding", 3.571, None, "longest"),
+    "mixed lengths": (
+        record(padding=[MaskCounts(100, 100, 20)]),
+        "padding",
+        3.571,
+        None,
+        "like length",
+    ),
     "shapes": (
         record(cost(4, "compile"), recompiles=(5, "f()", "tensor 'x' size mismatch")),
         *("recompile", 5, 9, "dynamic=True"),
@@ -130,8 +235,9 @@ def test_the_cause_is_the_one_finding_with_its_price_line_and_advice(name):
 
 HEALTHY = {
     "plain": record(cost(0.1), cost(0.1, "data")),
-    "idle threads": record(threads=64, busy_threads=1, cores=8),
-    "some padding": record(padding=[(100, 100, 60)]),
+    "idle threads": record(threads=64, thread_seconds=[1] + [0.01] * 63, cores=8),
+    "a switch that is seldom on": record(switch_shares={"profiler": 0.2}),
+    "some padding": record(padding=[MaskCounts(100, 100, 60)]),
     "one recompile": record(cost(0.9, "compile"), recompiles=(1, "f()", "size mismatch")),
     "memory that levels off": record(memory=memory("process", [300, 500, 600, *[620] * 5])),
     "too few steps to tell a leak": record(memory=memory("process", RISING), steps=15),
@@ -147,7 +253,7 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_no_false_alarm(name):
     run = run_of([HEALTHY[name]])
-    assert [(it.kind, it.max_speedup) for it in run.findings] == [("compute", None)]
+    assert [(each.kind, each.max_speedup) for each in run.findings] == [("compute", None)]
     assert ("waiting for the GPU" in repr(run)) == ("waits" in name)
 
 
@@ -167,15 +273,15 @@ def test_unclear_comes_with_the_next_thing_to_try(seen, words):
 def test_a_switch_leads_and_is_placed_where_it_is_set():
     code = "# set_detect_anomaly(True)\nset_detect_anomaly(False)\nset_detect_anomaly(True)"
     source = masked_code(code).split("\n")
-    run = run_of([record(cost(9), switches=["anomaly"], sources={"train.py": source})])
-    assert [(it.kind, it.lineno) for it in run.findings] == [("switch", 3), ("host", 9)]
+    run = run_of([record(cost(9), switch_shares={"anomaly": 1}, sources={"train.py": source})])
+    assert [(each.kind, each.lineno) for each in run.findings] == [("switch", 3), ("host", 9)]
 
 
 def test_a_leak_ranks_above_a_modest_cost_but_below_steps_that_get_slower():
     def kinds(*costs, **facts):
         run = run_of([record(*costs, memory=memory("process", RISING), **facts)])
-        assert max(it.share or 0 for it in run.findings) < 0.5
-        return [it.kind for it in run.findings]
+        assert max(each.share or 0 for each in run.findings) < 0.5
+        return [each.kind for each in run.findings]
 
     assert kinds(cost(0.6)) == ["memory-growth", "host"]
     times = [0.01 + at * 0.00012 for at in range(100)]
@@ -191,9 +297,49 @@ def test_the_rank_that_the_others_wait_for():
     assert "2 of 3 ranks" in run_of(early).notices[0]
 
 
+def test_a_variable_is_blamed_for_a_leak_only_if_it_grows_in_most_steps():
+    def evidence(items_per_step):
+        variable = GrowingVariable("kept", None, items_per_step)
+        leaking = record(memory=memory("process", RISING), growing_variable=variable)
+        return judging.findings_of(leaking)[0].evidence
+
+    assert ("kept" in evidence(1), "kept" in evidence(0.1)) == (True, False)
+
+
+def test_another_ranks_leak_is_not_hidden_by_a_healthy_slowest_rank():
+    leaking = record(memory=memory("process", RISING), rank=1, ranks=2)
+    [found] = run_of([record(cost(0.1), ranks=2), leaking]).findings
+    assert found.evidence.startswith("On rank 1: The process's memory grew")
+
+
+@pytest.mark.parametrize(
+    ("seen", "bottleneck"),
+    [
+        (HEALTHY_RUN, "compute"),
+        (*records_of("blurs_large_images"), "data"),
+        (*records_of("row_by_row"), "overhead"),
+        (record(cost(3, activity="logging")), "overhead"),
+        (record(cost(9), samples=5), "unclear"),
+        (record(**busy(0.01)), "compute"),
+        (record(**busy(0.002)), "overhead"),
+        (record(**busy(0.005, sync=0.005)), "sync"),
+        (record(**busy(0.004, communication=0.006)), "communication"),
+        (record(cost(2, "data"), **busy(0.01)), "data"),
+        (record(cost(2, "data"), **busy(0.029)), "compute"),  # The GPU's queue hides the loader.
+        (record(device="mps"), "unclear"),  # With no profile, it may be launches or arithmetic.
+        (record(cost(3, "data"), device="mps"), "data"),
+    ],
+)
+def test_a_diagnosis_divides_the_time_by_cause(seen, bottleneck):
+    shares = judging.shares_by_cause(seen)
+    assert bottleneck_of(shares) == bottleneck
+    assert sum(shares.values()) == pytest.approx(1)
+    assert min(shares.values()) >= 0
+
+
 def test_many_findings_fit_one_screen():
     costs = cost(2, "data"), cost(2, lineno=8), cost(1, activity="gc")
-    run = run_of([record(*costs, switches=["profiler"], memory=memory("process", RISING))])
+    run = run_of([record(*costs, switch_shares={"profiler": 1}, memory=memory("process", RISING))])
     assert len(run.findings) == 5
     assert len(lines := repr(run).splitlines()) <= 24
     assert max(map(len, lines)) <= 100
@@ -204,7 +350,6 @@ def test_each_findings_words_are_whole_and_name_a_chapter():
         assert words["chapter"] in [needs.title for needs in CHAPTERS.values()]
         assert not re.search(r"\bsw\.|stepwatch", words["advice"])
         assert list(string.Formatter().parse(words["evidence"] + words["advice"]))
-        re.compile(words.get("line", ""))
 
 
 def test_a_saved_run_and_its_page_keep_the_users_text_as_text(tmp_path):
@@ -220,83 +365,3 @@ def test_a_saved_run_and_its_page_keep_the_users_text_as_text(tmp_path):
     page = (tmp_path / "run.html").read_text()
     assert page.count("&lt;script&gt;{{ 6 * 7 }}") == 3
     assert not re.search(r"<script|https?:|href=", page)
-
-
-def place(phase, lineno, function=""):
-    return Place(phase, "", function, ("train.py", lineno), ("train.py", lineno))
-
-
-def test_a_forward_pass_that_comes_in_rare_long_bursts_is_validation():
-    tally = Tally()
-    for step in range(1, 101):
-        tally.add(place("forward", 1), 0.01, step)
-        for _ in range(50 * (step % 20 == 0)):
-            tally.add(place("forward", 7), 0.01, step)
-    tally.add(place("other", 8), 60, 101)  # after the last step
-    found = {
-        it.line.lineno: (it.phase, it.activity, it.every) for it in tally.costs(101, 0.01, None)
-    }
-    assert found == {1: ("forward", "", None), 7: ("other", "validation", 101 / 5)}
-
-
-def test_a_rare_forward_pass_with_a_backward_pass_of_its_own_is_training():
-    tally = Tally()
-    for step in range(1, 101):
-        tally.add(place("backward", 2), 0.01, step)
-        if step % 5 == 0:  # as a GAN's generator steps
-            tally.add(place("forward", 7), 0.1, step)
-            tally.add(place("backward", 2), 0.2, step)
-    assert {(it.phase, it.activity) for it in tally.costs(101, 0.01, None)} == {
-        ("forward", ""),
-        ("backward", ""),
-    }
-
-
-def test_all_of_a_line_that_asks_for_a_collection_is_the_collectors(tmp_path):
-    (script := tmp_path / "train.py").write_text("gc.collect()\nwork()\n")
-    tally = Tally()
-    for lineno in (1, 2):
-        tally.add(Place("other", "", "", (str(script), lineno), None), 1, 1)
-    assert [it.activity for it in tally.costs(2, 1, None)] == ["gc", ""]
-
-
-def test_a_model_that_is_no_module_is_not_taken_for_a_chore():
-    tally = Tally()
-    for step in range(1, 21):
-        for where, seconds in (
-            (place("other", 1), 1),
-            (place("backward", 2), 2),
-            (place("other", 3), 9),
-        ):
-            tally.add(where, seconds, step)
-    assert [it.phase for it in tally.costs(21, 1, None)] == ["forward", "backward", "other"]
-
-
-def test_a_profile_says_which_line_waited_and_how_busy_the_gpu_was(tmp_path):
-    def step(run):
-        run.launch(8000, cost=1000)
-        run.sync()
-        run.now += 1000
-
-    (tmp_path / "t.json").write_text(made.Run().steps(step).text())
-    trace = sw.read_trace(tmp_path / "t.json")
-    assert window_of(trace, 4) == Window(0.008, 0, 0, pytest.approx(0.0015), 1, "gemm")
-    # Under a framework, all of these are at the one line that started the training.
-    places = [place("forward", 9), place("other", 9), place("data", 9)]
-    samples = [(places[it], 70.0005 + at / 1000) for at, it in enumerate([0, *[1] * 8, 2] * 4)]
-    waits = waits_of(trace, 70.03, 3, samples)
-    assert [waits[each] for each in places] == [0, 1, 0]
-    tally = Tally()
-    for each in places:
-        tally.add(each, 1, 1)
-    assert [it.activity for it in tally.costs(2, 1, waits)] == ["", "waiting", ""]
-
-
-def test_with_no_profile_whatever_may_wait_for_the_gpu_is_not_blamed(tmp_path):
-    (script := tmp_path / "train.py").write_text("return batch.to(device)\ntime.sleep(1)")
-    places = [Place("data", "", "", (str(script), line), None, line == 1) for line in (1, 2)]
-    places += [place("optimizer", 9), Place("other", "framework", "Trainer.train", None, None)]
-    tally = Tally()
-    for each in places:
-        tally.add(each, 1, 1)
-    assert [it.activity for it in tally.costs(2, 1, {})] == ["waiting", "", "waiting", "waiting"]

@@ -1,1 +1,0 @@
-"""The book's procedure for finding a bottleneck, run on the user's own loop."""

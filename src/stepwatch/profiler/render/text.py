@@ -1,0 +1,130 @@
+"""The report that a terminal prints. Each part also has an HTML form, for notebooks and pages."""
+
+from collections.abc import Iterable, Iterator
+from html import escape
+from textwrap import shorten
+
+from stepwatch._core import display, reports
+from stepwatch._core.call_stack import Line
+from stepwatch._core.display import format_seconds
+from stepwatch.profiler.record import Cost, Record, by_line
+from stepwatch.profiler.rules.finding import Finding, speedup_without
+from stepwatch.profiler.rules.judging import has_enough_samples
+
+SHOWN_FINDINGS, SHOWN_LINES = 3, 4
+# The share of the time from which a line is in the table, and from which its code may be quoted.
+MIN_LISTED_SHARE, MIN_QUOTED_SHARE = 0.05, 0.01
+MAX_SHOWN_SPEEDUP = 20  # Beyond this, the figure would be all noise.
+NO_STEPS = (
+    "No optimizer step was seen, so there is nothing to report. A step is a call of a torch.optim "
+    "optimizer's step() in this process. If the script starts its own ranks, use torchrun instead."
+)
+NO_WASTE = "No large waste was found. Any line above that is outside the model is a smaller gain."
+TOO_SHORT = "The run was too short to judge. Let it train for a few seconds after its first step."
+NO_CAUSE = (
+    "No one cause stands out. Begin with the slowest line above, or profile a few steps as the "
+    'chapter "Reading a profile" shows.'
+)
+
+
+def run_report(
+    record: Record, ranks: int, phases: dict[str, float], findings: list[Finding]
+) -> str:
+    """Return a run's summary, its slowest lines and its first findings."""
+    if not record.steps:
+        return NO_STEPS
+    parts = [_paragraph(_summary(record, ranks, phases))]
+    if has_enough_samples(record):
+        parts.append(_slowest_lines(record))
+    if not findings:
+        parts.append(_paragraph(f"Unclear. {NO_CAUSE if len(parts) > 1 else TOO_SHORT}"))
+    else:
+        if findings[0].kind == "compute":
+            parts.append(_paragraph(NO_WASTE))
+        parts.append(finding_list(findings[:SHOWN_FINDINGS]))
+    return reports.Marked("\n\n".join(parts), "".join(map(reports.html_of, parts)))
+
+
+def smaller_findings(findings: list[Finding]) -> str:
+    """Name the findings that `run_report` has no room for."""
+    kinds = ", ".join(finding.kind for finding in findings[SHOWN_FINDINGS:])
+    return f"Smaller findings, which the JSON holds in full: {kinds}." if kinds else ""
+
+
+def finding_list(findings: list[Finding]) -> reports.Marked:
+    """Number the findings, each with its place, its code, its evidence and its advice."""
+    lines, items = [], ""
+    for number, finding in enumerate(findings, 1):
+        title, place, code = finding.kind + _gain(finding), _place(finding), finding.code
+        body = f'{finding.evidence} {finding.advice} See the chapter "{finding.chapter}".'
+        lines.append(f"{number}. {title}{place}")
+        if code:
+            lines.append(f"       {code[:90]}")
+        lines.append(display.wrapped(f"   {body}", indent="   "))
+        quote = f'<pre style="white-space:pre-wrap">{escape(code)}</pre>' if code else "<br>"
+        items += f"<li><b>{escape(title)}</b>{escape(place)}{quote}{escape(body)}</li>"
+    return reports.Marked("\n".join(lines), f"<ol>{items}</ol>")
+
+
+def loop_table(times: Iterable[float | None], rate: float | None) -> reports.Marked:
+    """Tabulate a diagnosis's seconds for the loader, the step and both, and its rate."""
+    cells = ["not timed" if seconds is None else format_seconds(seconds) for seconds in times]
+    cells.append(display.significant(rate) if rate else "unknown")
+    return reports.table([["loader", "step", "both", "samples/s"], cells])
+
+
+def costly_lines(record: Record) -> Iterator[tuple[Line, list[Cost]]]:
+    """Yield each of the user's lines that takes enough time to be quoted, with its costs."""
+    for costs in by_line(record.costs):
+        if costs[0].line and record.share(costs) >= MIN_QUOTED_SHARE:
+            yield costs[0].line, costs
+
+
+def _summary(record: Record, ranks: int, phases: dict[str, float]) -> str:
+    summary = f"{record.script}: {record.steps:,} {'step' if record.steps == 1 else 'steps'}"
+    if record.timed_steps > 0:
+        summary += f" of {format_seconds(record.step_seconds)}"
+    if ranks > 1:
+        summary += f" on {ranks} ranks"
+    summary += f", after {format_seconds(record.startup_seconds)} of start-up."
+    largest_first = sorted(phases.items(), key=lambda item: -item[1])
+    shares = ", ".join(f"{share:.0%} {name}" for name, share in largest_first if share >= 0.005)
+    if record.gpu_step:
+        shares += f" on the host. The GPU was busy for {1 - record.idle_share:.0%}"
+    return f"{summary} Its time: {shares}." if shares else summary
+
+
+def _slowest_lines(record: Record) -> reports.Marked:
+    rows = [["share", "phase", "line", "in"]]
+    for costs in by_line(record.costs)[:SHOWN_LINES]:
+        slowest, share = costs[0], record.share(costs)
+        if share >= MIN_LISTED_SHARE or len(rows) == 1:
+            place, code = (slowest.line.place, slowest.line.code) if slowest.line else ("", "")
+            inside = slowest.function or shorten(code, 44, placeholder=" ...")
+            rows.append([f"{share:.0%}", slowest.label, place, inside])
+    return reports.table(rows)
+
+
+def _paragraph(text: str) -> reports.Marked:
+    return reports.Marked(display.wrapped(text), f"<p>{escape(text)}</p>")
+
+
+def _place(finding: Finding) -> str:
+    """Return words such as ": train.py:18, in torch.save", or nothing."""
+    if not finding.filename:
+        return f": {finding.function}" if finding.function else ""
+    place = Line(finding.filename, finding.lineno or 0, code=finding.code).place
+    return f": {place}, in {finding.function}" if finding.function else f": {place}"
+
+
+def _gain(finding: Finding) -> str:
+    """Say what removing a cost would gain, if it stands apart from the rest of the step."""
+    if finding.max_speedup is None:
+        return ""
+    # A finding that release 0.2.0 saved has no share, and its `max_speedup` has no margin.
+    speedup = finding.max_speedup if finding.share is None else speedup_without(finding.share)
+    if speedup < 1.05:
+        return ", little to gain"
+    if speedup > MAX_SHOWN_SPEEDUP:
+        return ", nearly all of the time"
+    return f", about {speedup:.1f}× if it were free"

@@ -1,0 +1,70 @@
+"""The rules about what the host does beside the model: chores, collections, threads, switches."""
+
+from collections.abc import Iterator
+
+from stepwatch.profiler.record import Record, seconds_in
+from stepwatch.profiler.rules.finding import Finding, finding, time_in_words
+
+MIN_HOST_SHARE, MIN_GC_SHARE, MIN_GIL_SHARE = 0.25, 0.1, 0.25
+# A thread is busy if it has this share of the busiest one's CPU time, and this many seconds.
+BUSY_THREAD_SHARE, BUSY_THREAD_SECONDS = 0.05, 0.025
+# Each debug switch, and a pattern for the line that turns it on.
+SWITCH_LINES = {
+    "anomaly": r"detect_anomaly\s*[(=](?!\s*False)",
+    "profiler": r"\b(profile|emit_nvtx)\(|profiler=",
+    "launch_blocking": "CUDA_LAUNCH_BLOCKING",
+    "sync_debug": "set_sync_debug_mode",
+}
+
+
+def host(record: Record) -> Iterator[Finding]:
+    """Saving, validation, logging or other code outside the model takes much of the time."""
+    chores = {
+        activity or "host": [cost for cost in record.costs_of("other") if cost.activity == activity]
+        for activity in ("saving", "validation", "logging", "")
+    }
+    # Where several chores are small and add up, the largest is worth naming.
+    largest = max(chores.values(), key=record.share)
+    together = record.exposed_share([cost for costs in chores.values() for cost in costs])
+    for name, costs in chores.items():
+        share = record.exposed_share(costs)
+        if share >= MIN_HOST_SHARE or (costs is largest and together >= 1.5 * MIN_HOST_SHARE):
+            yield finding(record, name, share, costs, time=time_in_words(record, costs))
+
+
+def gc(record: Record) -> Iterator[Finding]:
+    """Python's garbage collector stops the loop, by itself or because the script calls it."""
+    costs = record.costs_of("gc")
+    share = record.exposed_share(costs)
+    if share >= MIN_GC_SHARE:
+        calls = [cost for cost in costs if cost.line and "collect(" in cost.line.code]
+        if record.share(calls) > share / 2:
+            yield finding(record, "collect", share, calls)
+        else:
+            yield finding(record, "gc", share)
+
+
+def threads(record: Record) -> Iterator[Finding]:
+    """More threads work than there are cores, or another Python thread holds the GIL."""
+    least = max(BUSY_THREAD_SHARE * max(record.thread_seconds, default=0), BUSY_THREAD_SECONDS)
+    busy_threads = [seconds for seconds in record.thread_seconds if seconds > least]
+    if min(record.threads, len(busy_threads)) > record.cores > 0:
+        # An estimate, which takes the surplus threads' turns to be wasted.
+        operators = record.costs_of("data", "forward", "backward", "optimizer")
+        share = record.exposed_share(operators) * (1 - record.cores / record.threads)
+        line = record.line_with(r"set_num_threads\(|OMP_NUM_THREADS")
+        yield finding(record, "threads", share, line, threads=record.threads, cores=record.cores)
+    share = seconds_in(record.other_threads) / record.seconds
+    if share >= MIN_GIL_SHARE:
+        yield finding(record, "gil", min(share, record.idle_share), record.other_threads)
+
+
+def switch(record: Record) -> Iterator[Finding]:
+    """A debug switch is on for most of the run."""
+    for name, pattern in SWITCH_LINES.items():
+        if record.switch_shares.get(name, 0) > 0.5:
+            share = None
+            if name == "anomaly" and record.costs_of("anomaly"):
+                # Its checks cannot be told from the backward pass that they are in.
+                share = record.share(record.costs_of("anomaly", "backward"))
+            yield finding(record, name, share, record.line_with(pattern))

@@ -1,0 +1,91 @@
+"""The rules about the model's own step: its update, its operators, its padding, its compiling."""
+
+from collections.abc import Iterator
+
+from stepwatch.profiler.record import Record, by_line
+from stepwatch.profiler.rules.finding import Finding, finding, time_in_words
+from stepwatch.profiler.rules.host import MIN_HOST_SHARE
+from stepwatch.profiler.rules.waiting import unexplained_idle_share
+
+MIN_OPTIMIZER_SHARE, MIN_OVERHEAD_SHARE, MIN_COMPILE_SHARE, MIN_COMPUTE_SHARE = 0.4, 0.35, 0.1, 0.5
+MIN_PADDED_SHARE = 0.5  # of the positions
+MIN_RECOMPILES = 3  # One or two are usual, as for a short last batch or for validation.
+# About what it costs a CPU to call an operator, forward and backward, before any arithmetic.
+DISPATCH_SECONDS = 20e-6
+
+
+def optimizer(record: Record) -> Iterator[Finding]:
+    """Updating the weights takes much of the time."""
+    costs = record.work_of("optimizer")
+    share = record.exposed_share(costs)
+    if share >= MIN_OPTIMIZER_SHARE:
+        name, time = "unfused" if record.can_fuse else "optimizer", time_in_words(record, costs)
+        yield finding(record, name, share, costs, time=time, optimizer=record.optimizer)
+
+
+def overhead(record: Record) -> Iterator[Finding]:
+    """The framework's loop, kernel launches or small operators cost more than the arithmetic."""
+    framework = record.costs_of("framework")
+    share = record.exposed_share(framework)
+    if share >= MIN_OVERHEAD_SHARE:
+        yield finding(record, "framework", share, time=time_in_words(record, framework))
+
+    share, forward = record.share(record.work_of("forward", "backward")), record.work_of("forward")
+    if gpu := record.gpu_step:
+        waiting = (gpu.sync + gpu.communication + gpu.transfer) / record.step_seconds
+        share = min(share, unexplained_idle_share(record) - waiting)
+        if share >= MIN_OVERHEAD_SHARE:
+            yield finding(record, "launches", share, forward, count=gpu.kernels)
+    elif record.device == "cpu" and share >= MIN_OVERHEAD_SHARE:
+        # Where much goes on outside the model, the operators that were counted may be there.
+        are_in_model = record.share(record.costs_of("other")) < MIN_HOST_SHARE
+        if are_in_model and dispatch_share(record) >= 0.5:
+            yield finding(record, "overhead", share, forward)
+
+
+def padding(record: Record) -> Iterator[Finding]:
+    """Much of the model's work is on padding."""
+    positions = sum(mask.positions for mask in record.padding)
+    if not positions:
+        return
+    wasted = 1 - sum(mask.tokens for mask in record.padding) / positions
+    passes = record.costs_of("forward", "backward")
+    model_share = 1 - record.idle_share if record.gpu_step else record.share(passes)
+    if wasted >= MIN_PADDED_SHARE and model_share > 0.3:
+        name, line = "padding", None
+        if sum(mask.within_longest_row for mask in record.padding) < 0.8 * positions:
+            name, line = "fixed-length", record.line_with(r"padding\s*=.*\Wmax_length\W")
+        yield finding(record, name, wasted * model_share, line, wasted=wasted)
+
+
+def recompile(record: Record) -> Iterator[Finding]:
+    """`torch.compile` compiles one function again and again."""
+    if not record.recompiles:
+        return
+    count, function, guard = record.recompiles
+    costs = record.costs_of("compile")
+    share = record.share(costs)
+    if count >= MIN_RECOMPILES and (share >= MIN_COMPILE_SHARE or record.gave_up):
+        name = "new-shapes" if "size mismatch" in guard or "size()" in guard else "recompile"
+        end = ", and then left to run eagerly" if record.gave_up else ""
+        figures = {"function": function, "count": count, "guard": guard[:160].rstrip(".")}
+        line = by_line(costs)[0][0].line if costs else None
+        yield finding(record, name, share, line, end=end, **figures)
+
+
+def compute(record: Record) -> Iterator[Finding]:
+    """The device is busy with arithmetic. This is reported only if nothing else is."""
+    if record.gpu_step:
+        share, kernel = 1 - record.idle_share, record.gpu_step.top_kernel[:60]
+        if share >= MIN_COMPUTE_SHARE:
+            yield finding(record, "busy-gpu", share, kernel=kernel)
+    elif record.device == "cpu":
+        share = record.share(record.work_of("forward", "backward", "optimizer"))
+        if share >= MIN_COMPUTE_SHARE:
+            yield finding(record, "compute", share)
+
+
+def dispatch_share(record: Record) -> float:
+    """Estimate the share of a CPU's forward and backward passes that goes to calling operators."""
+    seconds = record.share(record.work_of("forward", "backward")) * record.step_seconds
+    return min(DISPATCH_SECONDS * record.operators / seconds, 1) if seconds else 0
