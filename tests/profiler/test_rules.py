@@ -319,6 +319,8 @@ def test_another_ranks_leak_is_not_hidden_by_a_healthy_slowest_rank():
         (*records_of("blurs_large_images"), "data"),
         (*records_of("row_by_row"), "overhead"),
         (record(cost(3, activity="logging")), "overhead"),
+        (record(dispatch_share=0.8), "overhead"),
+        (record(cost(9, "optimizer", every=32), dispatch_share=0.8), "compute"),
         (record(cost(9), samples=5), "unclear"),
         (record(**busy(0.01)), "compute"),
         (record(**busy(0.002)), "overhead"),

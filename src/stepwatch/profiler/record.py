@@ -106,6 +106,8 @@ class Record:
     growing_variable: GrowingVariable | None = None  # the one that grew fastest
     device: str = "cpu"
     gpu_step: GpuStep | None = None
+    # In a CPU's profile, the share of the operators' time that was calling them and not arithmetic.
+    dispatch_share: float | None = None
     optimizer: str = ""  # the one that took the most time
     can_fuse: bool = False  # whether that optimizer has a `fused` option that is off
     operators: float = 0.0  # how many autograd recorded in each step

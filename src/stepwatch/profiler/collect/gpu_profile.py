@@ -106,6 +106,9 @@ class Profile:
                 self.trace = reader.summary_of(events.from_profiler(self._profiler), on_cpu)
                 del self._profiler  # The fork handler keeps us alive.
         if on_cpu:
+            if self.trace and self.trace.shares.get("overhead"):
+                overhead, arithmetic = self.trace.shares["overhead"], self.trace.shares["compute"]
+                self._record.dispatch_share = overhead / (overhead + arithmetic)
             return {}
         if self.trace is None or not self.trace.kernel_count:
             self._record.notices.append(NOT_PROFILED)

@@ -93,9 +93,11 @@ def shares_by_cause(record: Record) -> dict[str, float]:
             shares[cause] = min(claim, max(1 - sum(shares.values()), 0))
         shares["overhead"] = max(1 - sum(shares.values()), 0)
     elif record.device == "cpu":
-        in_model, dispatch = max(1 - data - outside_model, 0), model.dispatch_share(record)
-        shares = {"data": data, "overhead": outside_model + dispatch * in_model}
-        shares["compute"] = (1 - dispatch) * in_model
+        # A short profile says nothing of periodic work, such as a large update now and then.
+        in_model = record.work_of("forward", "backward", "optimizer")
+        usual = [cost for cost in in_model if not cost.every and cost.activity != "anomaly"]
+        overhead = outside_model + model.dispatch_share(record) * record.share(usual)
+        shares = {"data": data, "overhead": overhead, "compute": max(1 - data - overhead, 0)}
     else:  # With no profile, the model's time may be arithmetic or launches.
         shares = {"data": data, "overhead": outside_model}
     return shares | {"other": max(1 - sum(shares.values()), 0)}

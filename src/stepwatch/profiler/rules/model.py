@@ -86,6 +86,8 @@ def compute(record: Record) -> Iterator[Finding]:
 
 
 def dispatch_share(record: Record) -> float:
-    """Estimate the share of a CPU's forward and backward passes that goes to calling operators."""
+    """Return the share of a CPU's time in the model that goes to calling operators."""
+    if record.dispatch_share is not None:  # It was profiled, so there is no need to estimate.
+        return record.dispatch_share
     seconds = record.share(record.work_of("forward", "backward")) * record.step_seconds
     return min(DISPATCH_SECONDS * record.operators / seconds, 1) if seconds else 0
