@@ -23,7 +23,7 @@ RELAYED = [
 # included. This bystander gets only the second kind. We ask it about each signal that we get.
 BYSTANDER = """
 import signal, sys, time
-numbers, handled = [int(number) for number in sys.argv[1].split()], {}
+numbers, heard = [int(number) for number in sys.argv[1].split()], {}
 for number in numbers:
     signal.signal(number, lambda number, _: heard.update({number: time.monotonic()}))
 signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)

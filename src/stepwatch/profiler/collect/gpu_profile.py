@@ -8,7 +8,6 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from statistics import fmean
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -144,4 +143,4 @@ def waiting_shares(
         trace_time = trace._lanes.steps[step, 0] + 1e9 * (now - step_start)
         is_inside = (waits[:, 0] <= trace_time) & (trace_time <= waits[:, 1])
         was_waiting[place].append(bool(is_inside.any()))
-    return {place: fmean(answers) for place, answers in was_waiting.items()}
+    return {place: sum(answers) / len(answers) for place, answers in was_waiting.items()}

@@ -8,7 +8,7 @@ import contextlib
 import math
 import multiprocessing
 from collections import deque
-from statistics import fmean
+from collections.abc import Iterable
 from time import perf_counter
 from types import FrameType
 
@@ -113,8 +113,8 @@ class Probes:
         """Bring the record's switches and threads up to date."""
         record = self._record
         if readings := [vars(switches) for switches in self._switches]:
-            shares = {name: fmean(bool(each[name]) for each in readings) for name in readings[0]}
-            shares["anomaly"] = max(shares["anomaly"], fmean(self._anomaly_in_passes.copy()))
+            shares = {name: _share_true(each[name] for each in readings) for name in readings[0]}
+            shares["anomaly"] = max(shares["anomaly"], _share_true(self._anomaly_in_passes.copy()))
             record.switch_shares = shares
         record.thread_seconds = [
             max(seconds - self._thread_seconds_at_start.get(thread, 0), 0)
@@ -147,3 +147,8 @@ class Probes:
         with contextlib.suppress(psutil.AccessDenied):
             return {each.id: each.user_time + each.system_time for each in self._process.threads()}
         return {}
+
+
+def _share_true(values: Iterable[object]) -> float:
+    answers = [bool(value) for value in values]
+    return sum(answers) / len(answers)  # A script may have a statistics.py, so we import none.
