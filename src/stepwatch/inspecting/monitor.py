@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Self
 
+import numpy as np
 import psutil
 import torch
 
@@ -191,7 +191,9 @@ def mean_of(readings: list[Reading], name: str) -> float | None:
     """The mean of one field over time, or None if no reading has it."""
     known = [reading for reading in readings if getattr(reading, name) is not None]
     values = [getattr(reading, name) for reading in known]
-    return fmean(values, weights=[reading.seconds for reading in known]) if known else None
+    # Not with `statistics`: a watched script loads this module, and may have its own of that name.
+    weights = [reading.seconds for reading in known]
+    return float(np.average(values, weights=weights)) if known else None
 
 
 def peak_of(readings: list[Reading], name: str) -> int | None:
