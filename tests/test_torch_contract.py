@@ -206,11 +206,10 @@ def test_the_profiler_shows_its_kind_its_events_and_its_allocations():
     assert blocks[0].total_allocated >= 400
 
 
-def test_loaders_show_their_settings_and_stop_their_workers():
+def test_a_loaders_workers_can_be_stopped():
     before = multiprocessing.active_children()
     loader = DataLoader(range(4), num_workers=1, persistent_workers=True)
     iterator = iter(loader)
-    assert loaders.setting_of(iterator, "prefetch_factor") == 2
     loaders.stop_workers(loader, iterator)
     assert multiprocessing.active_children() == before
     assert len(list(loader)) == 4

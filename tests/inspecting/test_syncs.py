@@ -190,6 +190,6 @@ def test_a_result_in_place_of_a_function_is_refused():
 )
 def test_the_lint_sees_reads_that_reach_no_operator(read):
     values = torch.ones(2)
-    assert [it.reason for it in sw.find_syncs(lambda: read(values), device="cpu")] == [
+    assert [sync.reason for sync in sw.find_syncs(lambda: read(values), device="cpu")] == [
         "reads a value back"
     ]

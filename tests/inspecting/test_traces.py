@@ -53,9 +53,10 @@ def test_real_traces(case):
 def test_the_books_real_traces_agree_with_a_count_in_exact_decimals(path):
     events = json.loads(gzip.decompress(path.read_bytes()), parse_float=Decimal)["traceEvents"]
     work = [
-        it
-        for it in events
-        if it.get("cat", "").lower() in ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
+        event
+        for event in events
+        if event.get("cat", "").lower()
+        in ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
     ]
     busy = reach = 0
     for event in sorted(work, key=lambda event: event["ts"]):
@@ -82,7 +83,9 @@ def test_a_large_loss_leads_the_verdict_although_arithmetic_is_larger(read):
 
 
 def renamed(run, **categories):
-    run.events = [it | {"cat": categories.get(it["cat"], it["cat"])} for it in run.events]
+    run.events = [
+        event | {"cat": categories.get(event["cat"], event["cat"])} for event in run.events
+    ]
     return run
 
 

@@ -16,12 +16,6 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 FEEDER_SECONDS = 5  # how long to wait for a queue's thread to end
 
 
-def setting_of(loader: object, name: str) -> int:
-    """A whole-number setting of a loader or of its iterator, or 0 if it has none."""
-    value = getattr(loader, name, getattr(loader, f"_{name}", 0))
-    return value if isinstance(value, int) else 0
-
-
 def loaders_in_zip(joined: object) -> dict[int, Any]:
     """The loaders' iterators by their places, or nothing if this is no `zip` of a `DataLoader`.
 

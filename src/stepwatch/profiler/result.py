@@ -8,7 +8,8 @@ from stepwatch._core import reports
 from stepwatch._core.call_stack import Line
 from stepwatch._core.masking import MASK
 from stepwatch._core.reports import DataFrame, frame_of
-from stepwatch._core.saving import FileName, Saveable, check_replaceable, read, write_whole
+from stepwatch._core.saving import FileName, Saveable, check_replaceable, read
+from stepwatch._core.writing import write_whole
 from stepwatch.profiler.record import PHASES, Record
 from stepwatch.profiler.render import text
 from stepwatch.profiler.rules import judging

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from stepwatch._core import saving
+from stepwatch._core import saving, writing
 from stepwatch._core.display import printable
 from stepwatch.profiler import mailbox, ranks
 from stepwatch.profiler.launching import Child, with_startup
@@ -163,7 +163,7 @@ class Supervisor:
                 run.save(outputs.json)
             if outputs.html and not is_stream(outputs.html):
                 saving.check_replaceable(outputs.html, "html")
-                saving.write_whole(outputs.html, run._page(with_figures=False))
+                writing.write_whole(outputs.html, run._page(with_figures=False))
 
     def _report(self, run: Run) -> list[Callable[[], None]]:
         """Print the report and save its files. Returns the saves that go to a pipe."""

@@ -1,12 +1,11 @@
 """A loader as an endless supply of batches."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stepwatch._torch.loaders import setting_of, stop_workers
-
-_END = object()
+from stepwatch._torch.loaders import stop_workers
 
 
 class Feed(Iterator[Any]):
@@ -15,14 +14,13 @@ class Feed(Iterator[Any]):
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
         self._batches: Iterator[Any] | None = None
-        self.workers: int = setting_of(loader, "num_workers")
-        self.prefetched: int = self.workers * setting_of(loader, "prefetch_factor")
 
     def __next__(self) -> Any:
-        if self._batches is None or (batch := next(self._batches, _END)) is _END:
-            self._batches = iter(self.loader)
-            batch = next(self._batches)
-        return batch
+        if self._batches is not None:
+            with contextlib.suppress(StopIteration):
+                return next(self._batches)
+        self._batches = iter(self.loader)
+        return next(self._batches)
 
     def first(self) -> tuple[Any, float]:
         """The first batch, and the seconds that it took to come."""
@@ -37,7 +35,7 @@ class Feed(Iterator[Any]):
 
     def close(self, persistent_too: bool = False) -> None:
         """Stop the workers that we started, unless the loader is meant to keep them."""
-        kept = setting_of(self.loader, "persistent_workers") and not persistent_too
+        kept = getattr(self.loader, "persistent_workers", False) and not persistent_too
         if self._batches is not self.loader and not kept:
             stop_workers(self.loader, self._batches)
         self._batches = None

@@ -143,12 +143,12 @@ def _trial(loader: DataLoader[Any], seconds: float) -> tuple[float, float]:
         batch, startup = feed.first()
         size_of(batch)
         # Workers that started early have batches ready, which would flatter the rate.
-        for _ in range(max(feed.prefetched - 1, 0)):
+        for _ in range(loader.num_workers * (loader.prefetch_factor or 0) - 1):
             next(feed)
         start, samples = time.perf_counter(), 0
         while not samples or time.perf_counter() - start < seconds:
             # Batches arrive in bursts, one from each worker, so only whole bursts are timed.
-            for _ in range(max(feed.workers, 1)):
+            for _ in range(max(loader.num_workers, 1)):
                 samples += size_of(next(feed)) or 1
         return startup, samples / (time.perf_counter() - start)
     except StopIteration:

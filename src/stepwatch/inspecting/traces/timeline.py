@@ -11,7 +11,7 @@ from stepwatch.inspecting.traces.spans import Spans, hull, lengths, within, with
 from stepwatch.inspecting.verdict import WORDS
 
 COLUMNS = 1600
-LOOKS = {
+LEGEND = {
     "working": ("in an operator", "#374151"),
     "waits": ("host waits for the GPU", "#f0e442"),
     "transfer": ("transfer", style.SKY),
@@ -43,13 +43,13 @@ def draw(lanes: Lanes, ax: Axes | None, step: int | None) -> Axes:
         for cause, spans in row.items():
             # Work is drawn darker than its share of a pixel, or a short kernel would vanish.
             cover = _cover(spans, edges).clip(0) ** (0.4 if cause in BUSY else 1)
-            pixels -= cover[:, None] * (1 - np.array(to_rgb(LOOKS[cause][1])))
+            pixels -= cover[:, None] * (1 - np.array(to_rgb(LEGEND[cause][1])))
         box = (0, width, place + 0.4, place - 0.4)
         ax.imshow(pixels.clip(0, 1)[None], extent=box, aspect="auto")
     if step is None and len(lanes.steps) <= 50:
         starts = (lanes.steps[1:, 0] - start) / 1e9 / size
         ax.vlines(starts, -0.5, len(rows) - 0.5, color="black", linestyle=":", linewidth=1)
-    for cause, (label, colour) in LOOKS.items():
+    for cause, (label, colour) in LEGEND.items():
         if any(len(within(row[cause], window)) for row in rows.values() if cause in row):
             ax.fill([], [], color=colour, label=label)
     ax.set_yticks(range(len(rows)), list(rows), parse_math=False)

@@ -44,13 +44,13 @@ def picture_of(record: Record, phases: dict[str, float]) -> str:
 
 def draw_shares(shares: dict[str, float], seconds: float, ax: Axes | None) -> Axes:
     """Draw a batch's `seconds` as one bar, divided by cause."""
-    from stepwatch.inspecting.traces.timeline import LOOKS
+    from stepwatch.inspecting.traces.timeline import LEGEND
 
     ax = ax or style.new_axes(1.6)
     (size, unit), left = display.time_unit(seconds), 0.0
     for cause, share in shares.items():
         if share >= 0.005:
-            label, colour = LOOKS[cause]
+            label, colour = LEGEND[cause]
             ax.barh(0, share * seconds / size, left=left, color=colour, label=label)
             left += share * seconds / size
     ax.set(xlabel=f"time per batch ({unit})", yticks=[], ylim=(-0.5, 1.3))

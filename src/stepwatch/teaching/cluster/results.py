@@ -10,7 +10,7 @@ from typing import Any
 
 from stepwatch._core.display import printable, significant
 from stepwatch._core.reports import DataFrame, Figure, new_frame
-from stepwatch._core.saving import write_whole
+from stepwatch._core.writing import write_whole
 from stepwatch.teaching.cluster.rows import row_of
 
 FORMAT, NAME = 1, "result-*.json"
