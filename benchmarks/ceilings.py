@@ -144,7 +144,7 @@ def a_metric(fixed: bool) -> Loop:
 @case("host")
 def a_python_loop(fixed: bool) -> Loop:
     return Training().with_chore(
-        lambda: sum(it * it for it in range(10**5)), every=0 if fixed else 1
+        lambda: sum(each * each for each in range(10**5)), every=0 if fixed else 1
     )
 
 
@@ -259,7 +259,7 @@ def row_of(name: str, seconds: float) -> list[str]:
             slow()
             if kind in ("slowdown", "recompile"):  # A second call would begin again.
                 break
-    found = next((it for it in watched.result.findings if it.kind == kind), None)
+    found = next((each for each in watched.result.findings if each.kind == kind), None)
     gain = sw.compare({"slow": slow, "fixed": fixed}, seconds=seconds, min_rounds=9)["fixed"]
     measured = format_estimate(gain.speedup, gain.interval, format_ratio)
     if found is None or found.share is None:

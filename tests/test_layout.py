@@ -62,6 +62,48 @@ def test_every_form_of_import_is_seen(code):
     assert upward_imports("stepwatch.measuring.results", ast.parse(code))
 
 
+@pytest.mark.parametrize(
+    ("stage", "allowed"),
+    [
+        ("collect", {"record", "mailbox", "ranks"}),
+        ("rules", {"record"}),
+        ("render", {"record", "rules"}),
+    ],
+)
+def test_the_profilers_stages_meet_only_in_the_record(stage, allowed):
+    imported = {
+        name.split(".")[2]
+        for module, tree in TREES.items()
+        if module.startswith(f"stepwatch.profiler.{stage}.")
+        for name in imports_of(module, tree)
+        if name.startswith("stepwatch.profiler.")
+    }
+    assert imported - {stage} == allowed
+
+
+def test_the_guide_maps_every_layer_in_order():
+    guide = (ROOT / "book/contributing.md").read_text("utf-8")
+    table = guide.partition("| In `src/stepwatch/`")[2].partition("\n\n")[0]
+    assert re.findall(r"^\| `(\w+)", table, re.MULTILINE) == LAYERS[:-1]
+
+
+def is_condition(node):
+    is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+    is_cast = isinstance(node, ast.Call) and ast.unparse(node.func) == "bool"
+    return isinstance(node, ast.Compare) or is_negation or is_cast
+
+
+def test_nothing_is_multiplied_by_a_condition():
+    found = [
+        f"{module}:{node.lineno}"
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Mult | ast.Add)
+        if any(map(is_condition, ast.iter_child_nodes(node)))
+    ]
+    assert found == []
+
+
 def test_no_modules_import_each_other():
     def home(name):
         return name if name in TREES else name.rpartition(".")[0]
