@@ -74,7 +74,7 @@ def test_a_traces_json_keeps_every_key_and_figure():
 
 def test_a_jobs_result():
     [row] = results.gather(FROZEN).to_frame().to_dict("records")
-    saved = json.loads(next(FROZEN.glob(results.NAME)).read_text())
+    saved = json.loads(next(FROZEN.glob(results.FILE_PATTERN)).read_text())
     assert (row["status"], row["batch_size"]) == ("ok", 4)
     assert {name: row[name] for name in saved["metrics"]} == saved["metrics"]
 

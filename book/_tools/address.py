@@ -12,10 +12,10 @@ from book._tools.site.address import CONFIG, Address, find_setting, outdated_cha
 def set_address(root: Path, text: str | None) -> list[str]:
     """Save the address, or with None keep it, and return the chapters that had to be rewritten."""
     setting = find_setting(root)
-    address = Address.parse(setting[2] if text is None else text)
+    address = Address.parse(setting["url"] if text is None else text)
     outdated = outdated_chapters(root, address)  # Find a damaged notebook before writing anything.
     if text is not None:
-        before, after = setting.string[: setting.end(1)], setting.string[setting.end() :]
+        before, after = setting.string[: setting.end("key")], setting.string[setting.end() :]
         write_atomically(root / CONFIG, f"{before} {json.dumps(text)}{after}".encode())
     for notebook in outdated:
         notebook.set_first_cell(first_cell.committed(notebook.name, address.source))

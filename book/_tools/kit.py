@@ -13,10 +13,9 @@ from book._tools.checkout import (
     SLIDES,
     BookError,
     command_parser,
-    find_chapters,
     write_atomically,
 )
-from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.notebook import read_chapters
 from book._tools.site import downloads
 from book._tools.site.search import article_of
 from stepwatch.teaching import traces
@@ -87,11 +86,11 @@ def _files(root: Path, site: Path) -> Iterator[tuple[str, bytes]]:
     yield "index.html", INDEX.encode()
     yield f"learner/{downloads.CHECK}", downloads.check_notebook(wheel).content
     linked = set()
-    for path in find_chapters(root):
-        chapter = Notebook.read(path)
+    for chapter in read_chapters(root):
+        file = chapter.source.name
         linked |= set(re.findall(r"\(\.\./book/([\w-]+)\.md", chapter.prose))
-        yield f"learner/{path.name}", downloads.for_learners(chapter, wheel, _in_the_kit).content
-        yield f"solved/{path.name}", downloads.solved(chapter, wheel, _in_the_kit).content
+        yield f"learner/{file}", downloads.for_learners(chapter, wheel, _in_the_kit).content
+        yield f"solved/{file}", downloads.solved(chapter, wheel, _in_the_kit).content
     for page in sorted(linked):
         yield f"pages/{page}.html", _page_alone(site, page)
     for path in (traces.BERT, traces.UNKNOWN, traces.BERT.with_name("NOTICE.txt")):
@@ -123,17 +122,15 @@ def _page_alone(site: Path, name: str) -> bytes:
         mark.extract()
     for link in article.select("a:not([href^='https:'])"):
         link.unwrap()
-    return PAGE.format(
-        title=article.select("h1")[0].get_text(), name=name, article=article
-    ).encode()
+    title = article.select("h1")[0].get_text()
+    return PAGE.format(title=title, name=name, article=article).encode()
 
 
 def main() -> None:
-    parser = command_parser(__doc__)
-    options = parser.parse_args()
-    destination = options.root / "_build" / f"{NAME}.zip"
+    root = command_parser(__doc__).parse_args().root
+    destination = root / "_build" / f"{NAME}.zip"
     try:
-        pack(options.root, options.root / "_build/html", destination)
+        pack(root, root / "_build/html", destination)
     except BookError as error:
         sys.exit(str(error))
     print(f"The kit is at _build/{destination.name} ({destination.stat().st_size / 2**20:.0f} MiB)")

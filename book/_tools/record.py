@@ -33,8 +33,8 @@ def record_chapter(path: Path, root: Path, into: Path | None, seconds: float) ->
         done = "outputs stored"
     elif keep(root, Notebook.read(path), record, executed):
         done = f"kept in {RUNS / slug(record['hardware'])}"
-        if holds := refresh_chapter(root, path):
-            done += f"; the chapter holds the run on {holds}"
+        if hardware := refresh_chapter(root, path):
+            done += f"; the chapter holds the run on {hardware}"
     else:
         done = "not kept, since this machine has a later run, or one of newer code"
     return done + "".join(f"\n  Note: {problem}" for problem in executed.problems())

@@ -11,14 +11,13 @@ from book._tools.checkout import (
     RUNS,
     BookError,
     command_parser,
-    find_chapters,
     write_atomically,
 )
 from book._tools.evidence import archive
 from book._tools.evidence.keeping import keep, refresh_chapter, restore_ids
 from book._tools.evidence.matching import run_of
-from book._tools.evidence.notebook import ORIGIN, Notebook
-from book._tools.evidence.reader_run import run_from
+from book._tools.evidence.notebook import ORIGIN, Notebook, read_chapters
+from book._tools.evidence.reader_run import check_reader_run
 from book._tools.evidence.records import Record, parse_record, read_records, record_of, record_path
 from stepwatch._core.display import printable
 
@@ -30,7 +29,7 @@ NO_CHAPTER = "left in the archive, since this checkout has no such chapter; upda
 def take_in_notebook(path: Path, root: Path) -> None:
     """Add a reader's run to its machine's folder and record. The chapter stays as it is."""
     read_records(root / RECORDS)  # Find a damaged record before writing anything.
-    chapter, record, executed = run_from(Notebook.read(path), root)
+    chapter, record, executed = check_reader_run(Notebook.read(path), root)
     hardware = record["hardware"]
     if not keep(root, chapter, record, executed):
         _say(f"{chapter.name} on {hardware}: {NOT_KEPT}.")
@@ -45,7 +44,7 @@ def take_in_notebook(path: Path, root: Path) -> None:
     _say(f"Please contribute {record_path(RECORDS, hardware)}, and the new file in {RUNS}.")
 
 
-def take_in(path: Path, root: Path) -> bool:
+def take_in_archive(path: Path, root: Path) -> bool:
     """Keep an archive's runs, verdicts and logs. Returns whether all its steps succeeded."""
     steps, members = archive.unpack(path)
 
@@ -54,7 +53,7 @@ def take_in(path: Path, root: Path) -> bool:
 
     # Read everything before writing anything, so that a damaged part changes nothing.
     read_records(root / RECORDS)
-    chapters = {each.stem: Notebook.read(each) for each in find_chapters(root)}
+    chapters = {chapter.name: chapter for chapter in read_chapters(root)}
     records = [parse_record(*member) for member in files_ending_in(".json")]
     notebooks = [Notebook(*member) for member in files_ending_in(".ipynb")]
     for executed in notebooks:
@@ -97,8 +96,8 @@ def _keep(root: Path, chapter: Notebook, record: Record, executed: Notebook | No
         executed.note(ORIGIN, by="recorder", commit=None, modified=None)
     if not keep(root, chapter, record, executed):
         return NOT_KEPT
-    holds = refresh_chapter(root, chapter.source)
-    done = f"kept; the chapter holds the run on {holds}" if holds else "kept"
+    hardware = refresh_chapter(root, chapter.source)
+    done = f"kept; the chapter holds the run on {hardware}" if hardware else "kept"
     return done + "".join(f"\n  Note: {problem}" for problem in executed.problems())
 
 
@@ -123,7 +122,7 @@ def main() -> None:
         path = options.file.expanduser()
         if _is_notebook(path):
             take_in_notebook(path, options.root)
-        elif not take_in(path, options.root):
+        elif not take_in_archive(path, options.root):
             sys.exit("Some steps did not finish on the node. What did finish has been taken in.")
     except BookError as error:
         sys.exit(printable(str(error), keep="\n"))

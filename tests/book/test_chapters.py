@@ -46,7 +46,7 @@ def test_runs_are_unedited_and_in_their_hardwares_folder_and_record(notebook):
             assert own["claims"] == recorded["claims"]
         if run.origin["by"] == "recorder":
             dates[record["hardware"]] = own["date"]
-    assert dates[record_of(notebook)["hardware"]] >= notebook.run["date"]
+    assert dates[record_of(notebook)["hardware"]] >= notebook.run_info["date"]
 
 
 def test_the_runs_are_all_of_chapters_and_stay_under_20_mb():

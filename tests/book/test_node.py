@@ -22,7 +22,7 @@ from book._tools.evidence.notebook import Notebook
 from book._tools.evidence.plan import neediest_first
 from book._tools.evidence.records import put_entry, read_records, record_of
 from book._tools.evidence.runs import runs_of
-from book._tools.take_in import LOGS, take_in
+from book._tools.take_in import LOGS, take_in_archive
 from tests.book.runtimes import bare_python
 from tests.book.tiny import (
     CLAIM,
@@ -112,7 +112,7 @@ def test_failures_and_the_schedulers_signal_still_leave_an_archive(checkout, tmp
         **dict.fromkeys(["02_hangs", "stopped"], "interrupted"),
         "03_never": "not run",
     }
-    assert not take_in(tmp_path / "out" / archive.NAME, checkout)
+    assert not take_in_archive(tmp_path / "out" / archive.NAME, checkout)
     assert list(read_records(checkout / RECORDS)[0]["chapters"]) == ["01_tiny"]
     assert "ZeroDivisionError" in (checkout / LOGS / "00_fails.log").read_text()
 
@@ -127,7 +127,7 @@ def test_failures_and_the_schedulers_signal_still_leave_an_archive(checkout, tmp
         "notebooks/01_tiny.ipynb",
         *("slot-02/notebooks/02_hangs.ipynb", "slot-02/notebooks/03_never.ipynb"),
     ]
-    take_in(tmp_path / "out" / archive.NAME, checkout)
+    take_in_archive(tmp_path / "out" / archive.NAME, checkout)
     assert len([*(checkout / RUNS).glob("*/*")]) == 3
     assert (checkout / LOGS / "slot-02/benchmark-sums.log").read_text() == "42\n"
 
@@ -173,9 +173,9 @@ def slot(checkout, tmp_path, monkeypatch):
             clock.spend(min(limit, costs[log.stem]))
             return "ok" if costs[log.stem] <= limit else None
 
-        monkeypatch.setattr(node.Job, "_run_python", run_python)
+        monkeypatch.setattr(node.Slot, "_run_python", run_python)
         start, scratch = clock.now, Path(tempfile.mkdtemp(dir=tmp_path))
-        job = node.Job(checkout, scratch, tmp_path / archive.NAME, seconds)
+        job = node.Slot(checkout, scratch, tmp_path / archive.NAME, seconds)
         job.run(chapters, [name for name in costs if "bench" in name], "cuda-tests" in costs)
         job.pack()
         assert clock.now - start <= seconds - 10
@@ -278,19 +278,19 @@ def test_a_run_of_older_code_is_kept_and_leaves_the_chapter_alone(
     with zipfile.ZipFile(packed, "a") as extra:
         extra.writestr("logs/../../stray.log", "")
     before = contents(tmp_path)
-    assert take_in(packed, checkout)
+    assert take_in_archive(packed, checkout)
     assert contents(tmp_path).items() - before.items() == contents(checkout / "book").items()
     [run] = runs_of(checkout, Notebook.read(checkout / "notebooks/01_tiny.ipynb"))
     assert (run.hardware, run.origin["by"], run.is_current) == ("Test GPU", "recorder", False)
     assert "01_tiny on Test GPU: kept\n" in capsys.readouterr().out
-    assert take_in(packed, checkout)
+    assert take_in_archive(packed, checkout)
     assert "keeps its run" in capsys.readouterr().out
 
 
 def test_a_notebook_that_was_left_out_still_gives_its_verdicts(checkout, results, tmp_path):
     (results / "notebooks/01_tiny.ipynb").unlink()
     archive.pack(results, {}, packed := tmp_path / "run.zip")
-    take_in(packed, checkout)
+    take_in_archive(packed, checkout)
     assert read_records(checkout / RECORDS)[0]["hardware"] == "Test GPU"
 
 
@@ -321,5 +321,5 @@ def test_a_bad_archive_is_named_and_changes_nothing(
         packed.write_bytes(packed.read_bytes()[:-40])
     before = contents(checkout)
     with pytest.raises(BookError, match=r"run\.zip"):
-        take_in(packed, checkout)
+        take_in_archive(packed, checkout)
     assert contents(checkout) == before

@@ -18,7 +18,7 @@ from book._tools.evidence.keeping import released_ids
 from book._tools.evidence.notebook import Notebook
 from book._tools.evidence.records import read_records, record_of
 from book._tools.evidence.runs import runs_of
-from book._tools.take_in import LOGS, take_in, take_in_notebook
+from book._tools.take_in import LOGS, take_in_archive, take_in_notebook
 from stepwatch.teaching.claims import Claim
 from stepwatch.teaching.recorded import figures_of
 from tests.book.runtimes import text_of
@@ -55,7 +55,8 @@ def check_it_is_whole(root, original):
     [path] = root.glob("book/runs/*/*.ipynb")
     now = Notebook.read(path)
     assert list(now.code) == list(released_ids(NAME).values())
-    assert (now.claims, now.run, images(now)) == (original.claims, original.run, images(original))
+    assert (now.claims, now.run_info) == (original.claims, original.run_info)
+    assert images(now) == images(original)
     assert [*map(text_of, now.code_cells)] == [*map(text_of, original.code_cells)]
     [record] = read_records(root / RECORDS)
     assert record["chapters"][NAME]["claims"] == [asdict(claim) for claim in original.claims]
@@ -92,7 +93,7 @@ def test_a_record(root):
 
 
 def test_a_nodes_archive(root, recorded):
-    assert take_in(FROZEN / archive.NAME, root)
+    assert take_in_archive(FROZEN / archive.NAME, root)
     now = check_it_is_whole(root, recorded)
     assert [cell.outputs for cell in now.code_cells] == [
         cell.outputs for cell in recorded.code_cells

@@ -90,7 +90,7 @@ def test_whose_outputs_a_chapter_holds(tmp_path, code_now, first, second, holds)
         kept(tmp_path, chapter, run(**machine))
     assert refresh_chapter(tmp_path, path) == holds
     now = Notebook.read(path)
-    assert (now.run["hardware"], now.claims[0].id) == (
+    assert (now.run_info["hardware"], now.claims[0].id) == (
         (holds, "a") if holds else ("Test CPU", "stored")
     )
     assert (now.title, now.matches_stamp) == ("Edited meanwhile", True)

@@ -62,7 +62,7 @@ def test_a_download_runs_alone_and_offline_with_only_what_it_says_it_needs(site,
     assert [text_of(cell)[:7] for cell in answered] == ["[right]"] * len(chapter.exercises)
     assert (packages_of(python), contents(tmp_path / "empty")) == (before, {})
     if name == "10_filling_the_gpu":
-        assert chapter.run["hardware"] in "".join(map(text_of, notebook.code_cells[1:]))
+        assert chapter.run_info["hardware"] in "".join(map(text_of, notebook.code_cells[1:]))
 
 
 def test_the_check_notebook_says_what_a_runtime_lacks(site, tmp_path):
@@ -101,10 +101,10 @@ def test_a_readers_run_joins_the_book_with_one_command(site, tmp_path):
     [record] = [
         record
         for record in read_records(root / RECORDS)
-        if record["hardware"] == notebook.run["hardware"]
+        if record["hardware"] == notebook.run_info["hardware"]
     ]
     entry = record["chapters"][name]
-    assert (entry["date"], entry["code"]) == (notebook.run["date"], notebook.code_hash)
+    assert (entry["date"], entry["code"]) == (notebook.run_info["date"], notebook.code_hash)
     [chapter] = map(Notebook.read, find_chapters(root, [name]))
     [run] = [run for run in runs_of(root, chapter) if run.date == entry["date"]]
     assert (run.origin["by"], run.is_current, run.earlier_code) == ("reader", True, {})

@@ -50,8 +50,8 @@ def test_from_a_wheel(python, tmp_path):
     check_the_command(python, before)
     notebook = Notebook.read(ROOT / CHAPTER)
     run_alone(notebook, python, tmp_path / "empty", STEPWATCH_QUICK="1")
-    assert notebook.run["quick"]
-    assert notebook.runs_of_claims == {notebook.run["run"]}
+    assert notebook.run_info["quick"]
+    assert notebook.run_ids_of_claims == {notebook.run_info["run"]}
 
 
 def test_from_a_git_url_by_the_first_cell(python, tmp_path):
@@ -65,8 +65,8 @@ def test_from_a_git_url_by_the_first_cell(python, tmp_path):
         if "hatchling" in str(error) and not os.environ.get("CI"):
             pytest.skip("needs a package index, to build the package")
         raise
-    assert notebook.run["quick"]
-    assert notebook.runs_of_claims == {notebook.run["run"]}
+    assert notebook.run_info["quick"]
+    assert notebook.run_ids_of_claims == {notebook.run_info["run"]}
     check_the_command(python, before)
 
 

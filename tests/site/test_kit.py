@@ -60,7 +60,7 @@ def test_learners_get_hints_and_no_outputs_or_solutions(unpacked, path):
 @each_chapter
 def test_solved_notebooks_have_the_stored_results_and_the_answers(unpacked, path):
     original, solved = Notebook.read(path), Notebook.read(unpacked / "solved" / path.name)
-    assert (solved.claims, solved.run) == (original.claims, original.run)
+    assert (solved.claims, solved.run_info) == (original.claims, original.run_info)
     for (cell, help), (untouched, _) in zip(solved.exercises, original.exercises, strict=True):
         assert cell.source.startswith(downloads.solution_in(help.source))
         assert cell.source.endswith(untouched.source.splitlines()[-1])

@@ -207,7 +207,7 @@ def test_edits_and_a_cpus_recording_keep_every_gpu_output_and_mark_the_right_one
     expect(page.locator(".sw-version:visible")).to_contain_text("earlier version")
     page.wait_for_load_state()
     page.get_by_role("link", name="See it as it was executed").click()
-    expect(page.locator("article h1:visible")).to_contain_text(ran.run["hardware"])
+    expect(page.locator("article h1:visible")).to_contain_text(ran.run_info["hardware"])
     assert page.locator(".cell").evaluate_all("all => all.map((it) => it.id)") == list(ran.code)
     expect(page.locator(f"#{MARKED[0]} pre")).to_contain_text(EDITS[0][1])
     figure = figure_on(page, site, f"#{MARKED[0]} img")
@@ -217,7 +217,7 @@ def test_edits_and_a_cpus_recording_keep_every_gpu_output_and_mark_the_right_one
 
 def test_the_cpus_run_of_the_edited_chapter_has_no_marks(visit, edited):
     page = visit((edited / f"_build/html/notebooks/{NAME}.html").as_uri())
-    hardware = Notebook.read(edited / NOTEBOOKS / f"{NAME}.ipynb").run["hardware"]
+    hardware = Notebook.read(edited / NOTEBOOKS / f"{NAME}.ipynb").run_info["hardware"]
     page.select_option("#sw-machine", label=f"CPU: {hardware}")
     assert cells_with(page, ":is(.sw-earlier, .sw-borrowed)") == []
     expect(page.locator(".sw-version:visible")).to_have_count(0)

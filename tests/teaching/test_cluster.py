@@ -19,7 +19,7 @@ SWEEP = [sys.executable, "-m", "stepwatch.teaching.cluster", "seconds=0.05", "ba
 def sweep(folder, overrides, before=()):
     command = [*before, *SWEEP, f"results={folder}", *overrides.split()]
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=400)
-    assert list(folder.rglob(results.NAME)), done.stdout + done.stderr
+    assert list(folder.rglob(results.FILE_PATTERN)), done.stdout + done.stderr
     return done, results.gather(folder)
 
 

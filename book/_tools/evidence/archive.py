@@ -26,7 +26,7 @@ def pack(results: Path, steps: dict[str, str], destination: Path, code: str = ""
     `code` identifies the code that the tests and the benchmarks ran.
     """
     members = {}
-    for path in sorted(results.rglob("[!.]*.*")):
+    for path in sorted(results.rglob("[!.]*.*")):  # files, apart from hidden drafts
         content = path.read_bytes()
         if path.suffix == ".log" and len(content) > 2 * LOG_LIMIT:
             content = content[:LOG_LIMIT] + b"\n[cut]\n" + content[-LOG_LIMIT:]

@@ -19,7 +19,8 @@ READER_SUFFIX = "-reader"
 def keep(root: Path, chapter: Notebook, record: Record, executed: Notebook | None) -> bool:
     """Put a run in its machine's record and folder. Returns False if both hold a better one."""
     machine = slug(record["hardware"])
-    _keep_own_outputs(root, chapter)
+    if own := unkept_run(chapter, kept_notebooks(root, chapter.name)):  # from the first release
+        own.write(_path_of(root, slug(record_of(own)["hardware"]), chapter))
     if executed:
         new = run_of(executed, chapter, record)
     else:
@@ -46,12 +47,6 @@ def keep(root: Path, chapter: Notebook, record: Record, executed: Notebook | Non
     return True
 
 
-def _keep_own_outputs(root: Path, chapter: Notebook) -> None:
-    """Save a run that is nowhere but in its chapter, as the first release left them."""
-    if run := unkept_run(chapter, kept_notebooks(root, chapter.name)):
-        run.write(_path_of(root, slug(record_of(run)["hardware"]), chapter))
-
-
 def refresh_chapter(root: Path, path: Path) -> str | None:
     """Copy the best run of a chapter's present code into it, and return that run's hardware.
 
@@ -65,7 +60,7 @@ def refresh_chapter(root: Path, path: Path) -> str | None:
         run = run_of(executed, chapter)
         has_same_code = executed.code_hash == chapter.code_hash and not run.earlier_code
         if has_same_code and chapter.code.keys() <= executed.code.keys() and not run.by_reader:
-            is_usual_gpu = run.gpu and not (executed.run or {}).get("forced")
+            is_usual_gpu = run.gpu and not (executed.run_info or {}).get("forced")
             is_opening = run.slug == chapter.opens_on
             merit = is_opening, is_usual_gpu, count_tested(executed.claims), run.date, run.hardware
             candidates.append((merit, run.hardware, executed))

@@ -114,7 +114,7 @@ def run_of(executed: Notebook, chapter: Notebook, record: Record | None = None) 
 
 
 def run_from_record(record: Record, chapter: Notebook, notebooks: Sequence[Notebook]) -> Run:
-    """A run that left only its verdicts. A notebook of the same code tells where they belong."""
+    """A run that left only its verdicts. A `twin`, which has the same code, places them."""
     entry = record["chapters"][chapter.name]
     twin = next((each for each in [chapter, *notebooks] if each.code_hash == entry["code"]), None)
     template = run_of(twin or chapter, chapter, record)

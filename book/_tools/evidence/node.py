@@ -48,7 +48,7 @@ PYTEST = ["-m", "pytest", "-m", "cuda", "-v", "-p", "no:cacheprovider", "tests"]
 OK, FAILED, OUT_OF_TIME, TOO_SLOW = "ok", "failed", "out of time", "too slow"
 
 
-class Job:
+class Slot:
     """The steps of one slot. The archive is rewritten after each, so even a kill leaves one."""
 
     def __init__(self, root: Path, scratch: Path, destination: Path, seconds: float) -> None:
@@ -57,14 +57,14 @@ class Job:
         self._root = root
         self._scratch = scratch
         self._destination = destination
-        self._results = self._slot = scratch / "results"
+        self._results = self._folder = scratch / "results"
         self._code = _digest_of_code(root)
         if destination.exists():
             self._restore_earlier_slots()
         self._failed_before = [
             name for name, outcome in self.steps.items() if outcome in (FAILED, TOO_SLOW)
         ]
-        (self._slot / "logs").mkdir(parents=True, exist_ok=True)
+        (self._folder / "logs").mkdir(parents=True, exist_ok=True)
         paths = [scratch / "site", ROOT / "src", ROOT, os.environ.get("PYTHONPATH")]
         self._environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
@@ -109,7 +109,8 @@ class Job:
 
     def _restore_earlier_slots(self) -> None:
         steps, code = archive.restore(self._destination, self._results)
-        self._slot = self._results / f"slot-{len([*self._results.glob('slot-*')]) + 2:02}"
+        earlier_slots = 1 + len([*self._results.glob("slot-*")])  # The first has no folder.
+        self._folder = self._results / f"slot-{earlier_slots + 1:02}"
         # What other code did to the tests and the benchmarks says nothing about this code.
         self.steps = {
             name: outcome
@@ -121,11 +122,8 @@ class Job:
     def _plan(self) -> list[str]:
         """The chapters still to record. plan.py finds them, since that needs the wheels."""
         plan = self._scratch / "plan.json"
-        arguments = [
-            "-m",
-            "book._tools.evidence.plan",
-            *map(str, (self._root, self._results, plan)),
-        ]
+        paths = [str(self._root), str(self._results), str(plan)]
+        arguments = ["-m", "book._tools.evidence.plan", *paths]
         outcome = self._step("python", arguments, self._seconds_left, OUT_OF_TIME)
         if outcome == FAILED:
             raise BookError(
@@ -142,7 +140,7 @@ class Job:
             return PYTEST
         if name.startswith(BENCHMARK):
             return [str(BENCHMARKS / f"{name.removeprefix(BENCHMARK)}.py")]
-        places = [f"--root={self._root}", f"--into={self._slot}"]
+        places = [f"--root={self._root}", f"--into={self._folder}"]
         return ["-m", "book._tools.record", *places, f"--seconds={2 * seconds}", name]
 
     @property
@@ -163,7 +161,7 @@ class Job:
     def _step(self, name: str, arguments: list[str], seconds: float, if_stopped: str) -> str:
         """Run one step, and archive its outcome, which is `if_stopped` if its time runs out."""
         if seconds > 0:
-            log = self._slot / "logs" / f"{name}.log"
+            log = self._folder / "logs" / f"{name}.log"
             self.steps[name] = "interrupted"
             self.pack()
             self.steps[name] = self._run_python(arguments, log, seconds) or if_stopped
@@ -248,24 +246,24 @@ def main() -> None:
             found = find_chapters(root, named)
             chapters = [path.stem for path in found] if named else []
             benchmarks = _find_benchmarks(root, scripts)
-            job = Job(root, Path(scratch), destination, options.seconds)
+            slot = Slot(root, Path(scratch), destination, options.seconds)
         except BookError as error:
             sys.exit(str(error))
         try:
-            job.run(chapters if options.names else None, benchmarks, not options.skip_tests)
+            slot.run(chapters if options.names else None, benchmarks, not options.skip_tests)
         except (BookError, OSError, KeyboardInterrupt) as error:
-            job.steps["stopped"] = str(error) or "interrupted"
-            print(f"== stopped: {job.steps['stopped']}", file=sys.stderr)
+            slot.steps["stopped"] = str(error) or "interrupted"
+            print(f"== stopped: {slot.steps['stopped']}", file=sys.stderr)
         try:
-            job.pack()
+            slot.pack()
         except BookError as error:
             sys.exit(str(error))
         except OSError as error:
             sys.exit(f"Cannot write {destination}: {error.strerror}. Give another folder.")
-    if left := [name for name in job.steps if job.steps[name] != OK and name != "stopped"]:
+    if left := [name for name in slot.steps if slot.steps[name] != OK and name != "stopped"]:
         print(f"Not done: {', '.join(left)}. Run this again with the same folder to carry on.")
     print(f"Copy {destination} back, and run `make take-in ARCHIVE={archive.NAME}`.")
-    sys.exit(any(outcome != OK for outcome in job.steps.values()))
+    sys.exit(any(outcome != OK for outcome in slot.steps.values()))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 
 import nbformat
 
-from book._tools.checkout import BookError, check_format, write_atomically
+from book._tools.checkout import BookError, check_format, find_chapters, write_atomically
 from book._tools.evidence import first_cell
 from book._tools.evidence.fingerprint import code_hash, digest
 from stepwatch.teaching import chapter, claims
@@ -21,6 +21,7 @@ STAMP = "stepwatch"  # hashes of the code and the outputs, as they were recorded
 ORIGIN = "stepwatch_run"  # who made a run, and at which commit
 PAGE = "stepwatch_page"  # the run that a chapter's page opens on, and the cells that moved to it
 FORMATS = {STAMP: 1, ORIGIN: 1, PAGE: 1}
+# Such as /home/name or C:\Users, but not part of a URL, of a relative path or of an HTML tag.
 ABSOLUTE_PATH = re.compile(r"(?:(?<![\w./<~)\]-])|(?<=file://))/[\w.-]+/[\w.-]+|\b[A-Za-z]:\\+\w+")
 PYTHON_WARNING = re.compile(r":\d+: \w*Warning: ")
 
@@ -96,6 +97,10 @@ class Notebook:
         return self.source.stem
 
     @property
+    def number(self) -> int:
+        return int(self.name[:2])
+
+    @property
     def title(self) -> str:
         heading = re.search(r"^# (.+)", self.prose, re.MULTILINE)
         return heading[1] if heading else self.name
@@ -128,7 +133,7 @@ class Notebook:
         return {data.get("run") for data in self._all_data(claims.MIME_TYPE, claims.FORMAT)}
 
     @property
-    def run(self) -> dict[str, Any] | None:
+    def run_info(self) -> dict[str, Any] | None:
         """What `start_chapter` said of the machine that made the outputs."""
         return next(self._all_data(chapter.MIME_TYPE, chapter.FORMAT), None)
 
@@ -172,9 +177,9 @@ class Notebook:
         yield from self._stamp_problems()
         if not self.claims:
             yield "it has no claim"
-        if self.run is None:
+        if self.run_info is None:
             yield "it does not say where its outputs came from; call start_chapter() at the top"
-        elif self.run["quick"]:
+        elif self.run_info["quick"]:
             yield "its outputs were made at the quick size; record it"
         for claim in self.claims:
             if is_contradicted(claim):
@@ -224,6 +229,10 @@ class Notebook:
             version = found.get("format") if isinstance(found, dict) else None
             check_format(version, FORMATS[key], self.source)
         return found  # type: ignore[no-any-return]
+
+
+def read_chapters(root: Path) -> list[Notebook]:
+    return [Notebook.read(path) for path in find_chapters(root)]
 
 
 def duplicate_ids(notebooks: Sequence[Notebook]) -> list[str]:

@@ -11,14 +11,14 @@ from typing import Any
 import nbformat
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from book._tools.checkout import BookError, check_format, find_chapters
+from book._tools.checkout import BookError, check_format
 from book._tools.evidence.fingerprint import code_hash
 from book._tools.evidence.keeping import ids_by_code, released_ids, restore_ids
-from book._tools.evidence.notebook import ORIGIN, STAMP, Notebook
+from book._tools.evidence.notebook import ORIGIN, STAMP, Notebook, read_chapters
 from book._tools.evidence.records import Record, parse_record, record_of
 from book._tools.evidence.runs import kept_notebooks
 from stepwatch.teaching.chapter import MIME_TYPE as MACHINE_TYPE
-from stepwatch.teaching.claims import MIME_TYPE
+from stepwatch.teaching.claims import MIME_TYPE as CLAIM_TYPE
 
 # The metadata in which a stand-alone notebook says what code it was made from.
 DOWNLOAD_ORIGIN = "stepwatch_origin"
@@ -38,13 +38,13 @@ def origin_of(chapter: Notebook) -> dict[str, Any]:
     }
 
 
-def run_from(ran: Notebook, root: Path) -> tuple[Notebook, Record, Notebook]:
+def check_reader_run(ran: Notebook, root: Path) -> tuple[Notebook, Record, Notebook]:
     """The chapter that was run, the run's record, and what may be kept of its notebook.
 
     It raises unless `ran` holds one whole run, at full size, of a chapter's own experiments.
     """
     try:
-        chapter = _chapter_of(ran, [*map(Notebook.read, find_chapters(root))])
+        chapter = _chapter_of(ran, read_chapters(root))
         _check_outputs(ran, chapter)
         _check_it_is_new(ran, [chapter, *kept_notebooks(root, chapter.name)])
         record = record_of(ran, chapter.name, _original_hash(ran, chapter))
@@ -59,7 +59,7 @@ def plain_output(output: Any) -> Any:
     if output.output_type == "stream":
         return new_output("stream", text=output.text) if output.name == "stdout" else None
     data = output.get("data", {})
-    kept = {kind: data[kind] for kind in ("text/plain", MIME_TYPE, MACHINE_TYPE) if data.get(kind)}
+    kept = {kind: data[kind] for kind in ("text/plain", CLAIM_TYPE, MACHINE_TYPE) if data.get(kind)}
     image = base64.b64decode(data.get("image/png", ""))
     if image.startswith(PNG_SIGNATURE):
         kept["image/png"] = base64.b64encode(image).decode()
@@ -71,14 +71,14 @@ def _plain_copy(ran: Notebook, chapter: Notebook) -> Notebook:
     origin = ran.node.metadata.get(DOWNLOAD_ORIGIN, {})
     restore_ids(ran, chapter, origin.get("cells"))
     experiments = {cell.id for cell in _experiments(ran)}
-    untouched = ids_by_code(chapter) | released_ids(chapter.name) | origin.get("cells", {})
+    book_cells = ids_by_code(chapter) | released_ids(chapter.name) | origin.get("cells", {})
     cells = [
         new_code_cell(
             cell.source, id=cell.id, outputs=[*filter(None, map(plain_output, cell.outputs))]
         )
         for cell in ran.code_cells
         if not _is_harmless(cell.source)
-        and (cell.id in experiments or _hash_of([cell]) in untouched)
+        and (cell.id in experiments or _hash_of([cell]) in book_cells)
     ]
     copy = Notebook(nbformat.writes(new_notebook(cells=cells)).encode(), ran.source)
     commit = re.fullmatch("[0-9a-f]{40}", str(origin.get("commit")))
@@ -104,7 +104,7 @@ def _chapter_of(ran: Notebook, chapters: Sequence[Notebook]) -> Notebook:
 
 
 def _check_outputs(ran: Notebook, chapter: Notebook) -> None:
-    run = ran.run
+    run = ran.run_info
     if run is None:
         raise BookError(
             f"{ran.source} does not hold the output that names its machine. {RERUN} In Colab, "
@@ -136,7 +136,7 @@ def _check_it_is_new(ran: Notebook, others: Sequence[Notebook]) -> None:
     for other in others:
         # A chapter that was run and saved in place no longer matches its stamp.
         is_the_books = (other.origin or {}).get("by") != "reader" and other.matches_stamp
-        if is_the_books and other.run == ran.run:
+        if is_the_books and other.run_info == ran.run_info:
             raise BookError(f"{ran.source} holds the book's own outputs. {RERUN}")
 
 
@@ -169,7 +169,7 @@ def _original_hash(ran: Notebook, chapter: Notebook) -> str:
 def _experiments(notebook: Notebook) -> list[Any]:
     """The code cells up to the last that showed a claim. Readers write in those that follow."""
     cells = list(notebook.code_cells)
-    while cells and not any(MIME_TYPE in output.get("data", {}) for output in cells[-1].outputs):
+    while cells and not any(CLAIM_TYPE in output.get("data", {}) for output in cells[-1].outputs):
         cells.pop()
     return cells
 

@@ -77,7 +77,7 @@ def read_records(folder: Path) -> list[Record]:
 
 def record_of(executed: Notebook, name: str = "", code: str = "") -> Record:
     """A record of this one run. The chapter's name and hash are the notebook's, unless given."""
-    run = executed.run
+    run = executed.run_info
     if run is None:
         raise BookError(f"{executed.name} does not call start_chapter(), which names the machine.")
     if duplicates := duplicate_ids([executed]):

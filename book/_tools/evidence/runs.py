@@ -55,7 +55,7 @@ def kept_notebooks(root: Path, name: str) -> list[Notebook]:
 
 def unkept_run(chapter: Notebook, kept: list[Notebook]) -> Notebook | None:
     """The run that a chapter holds, if the recorder made it and its machine's folder has none."""
-    if chapter.origin or not chapter.run or not chapter.matches_stamp:
+    if chapter.origin or not chapter.run_info or not chapter.matches_stamp:
         return None
     if slug(record_of(chapter)["hardware"]) in {each.source.parent.name for each in kept}:
         return None

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from book._tools.checkout import BookError, find_chapters
+from book._tools.checkout import BookError
 from book._tools.evidence import first_cell
-from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.notebook import Notebook, read_chapters
 
 CONFIG = Path("_config.yml")
-SETTING = re.compile(r"""^( +github_address:) *["']?([^\s"'#]*)["']?""", re.MULTILINE)
+SETTING = re.compile(r"""^(?P<key> +github_address:) *["']?(?P<url>[^\s"'#]*)["']?""", re.MULTILINE)
 GITHUB = re.compile(
     r"(?:https://(?:www\.)?github\.com/|git@github\.com:)([\w-]+/[\w.-]+?)(?:\.git)?"
     r"(?:/tree/([\w./-]+?))?/?"
@@ -46,7 +46,7 @@ class Address:
 
 
 def read_address(root: Path) -> Address:
-    return Address.parse(find_setting(root)[2])
+    return Address.parse(find_setting(root)["url"])
 
 
 def check_first_cells(root: Path) -> None:
@@ -59,12 +59,12 @@ def check_first_cells(root: Path) -> None:
 
 def outdated_chapters(root: Path, address: Address) -> list[Notebook]:
     """The chapters whose first cell was written for another address."""
-    return [
-        notebook
-        for notebook in map(Notebook.read, find_chapters(root))
-        if notebook.node.cells[0].source
-        != first_cell.committed(notebook.name, address.source).source
-    ]
+    outdated = []
+    for chapter in read_chapters(root):
+        expected = first_cell.committed(chapter.name, address.source)
+        if chapter.node.cells[0].source != expected.source:
+            outdated.append(chapter)
+    return outdated
 
 
 def find_setting(root: Path) -> re.Match[str]:

@@ -38,7 +38,7 @@ def summary(book: Book) -> str:
         on_gpus = _tally([result for result in results if result.run.gpu])
         on_cpus = _tally([result for result in results if not result.run.gpu])
         unmeasured = sum(_is_unmeasured(found) for _, found in claims)
-        title = f"{_number_of(chapter)}. {_text(chapter.title)}"
+        title = f"{chapter.number}. {_text(chapter.title)}"
         rows.append([title, str(len(claims)), on_gpus, on_cpus, str(unmeasured)])
     return f'<div class="sw-evidence sw-summary">{html_table(rows)}</div>'
 
@@ -79,7 +79,8 @@ def _results_of(chapter: Notebook, book: Book) -> Results:
     """Each of a chapter's claims, with the result of each machine that could test it."""
     # A machine may have checked a claim while it stood in another chapter.
     homes = [chapter.name, *chapter.moved_cells]
-    runs = [run for home in homes for each, runs in book if each.name == home for run in runs]
+    runs_by_chapter = {each.name: runs for each, runs in book}
+    runs = [run for home in homes for run in runs_by_chapter.get(home, [])]
     results = []
     for asked in chapter.claims:
         found: dict[str, Result] = {}
@@ -155,18 +156,14 @@ def _runs_table(book: Book) -> str:
     return f'<div class="sw-evidence">{html_table(rows)}</div>'
 
 
-def _number_of(chapter: Notebook) -> int:
-    return int(chapter.name[:2])
-
-
 def _ranges(chapters: Iterable[Notebook]) -> str:
     """The chapters' numbers, such as "1 to 4, 7, 8"."""
-    numbers = map(_number_of, chapters)
+    numbers = [chapter.number for chapter in chapters]
     said = []
     # Consecutive numbers are all the same distance from their places in the list.
     for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-        run = [str(number) for _, number in pairs]
-        said += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
+        span = [str(number) for _, number in pairs]
+        said += [f"{span[0]} to {span[-1]}"] if len(span) > 2 else span
     return ", ".join(said)
 
 

@@ -14,9 +14,8 @@ from book._tools.checkout import (
     RECORDS,
     SLIDES,
     BookError,
-    find_chapters,
 )
-from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.notebook import Notebook, read_chapters
 from book._tools.evidence.records import read_records
 from book._tools.evidence.runs import runs_of
 from book._tools.evidence.views import run_page_name
@@ -43,8 +42,8 @@ def begin(app: Sphinx) -> None:
     check_first_cells(root)  # Otherwise a Colab button would open a broken chapter.
     read_records(root / RECORDS)
     if app.builder.format == "html":  # First, so that a slide that is broken fails at once.
-        chapters = map(Notebook.read, find_chapters(root))
-        write_decks(root, [(each, runs_of(root, each)) for each in chapters], site / SLIDES)
+        chapters = [(chapter, runs_of(root, chapter)) for chapter in read_chapters(root)]
+        write_decks(root, chapters, site / SLIDES)
     placeholders = Placeholders(root, site)
     app.connect("source-read", lambda app, name, source: fill_in(placeholders, name, source))
     app.connect("html-collect-pages", lambda app: earlier_runs(placeholders))
@@ -65,8 +64,8 @@ def fill_in(placeholders: Placeholders, name: str, source: list[str]) -> None:
 
 def earlier_runs(placeholders: Placeholders) -> Iterator[tuple[str, dict[str, str], str]]:
     """The name, content and template of a page for each run that is of an earlier version."""
-    for path in find_chapters(placeholders.root):
-        for run in runs_of(placeholders.root, Notebook.read(path)):
+    for chapter in read_chapters(placeholders.root):
+        for run in runs_of(placeholders.root, chapter):
             if run.executed and not run.is_current:
                 page = run_page(run, run.executed, placeholders.save_image)
                 yield run_page_name(run.executed), page, "page.html"
@@ -80,10 +79,10 @@ def write_extras(app: Sphinx, failure: Exception | None) -> None:
     link = read_address(root).url_of
     _, wheel = downloads.build_wheel(root)
     downloads.offer(downloads.check_notebook(wheel), site / DOWNLOADS / downloads.CHECK)
-    for path in find_chapters(root):
-        chapter = Notebook.read(path)
-        downloads.offer(downloads.stand_alone(chapter, wheel, link), site / DOWNLOADS / path.name)
-        downloads.offer(downloads.for_learners(chapter, wheel, link), site / LEARNER / path.name)
+    for chapter in read_chapters(root):
+        file = chapter.source.name
+        downloads.offer(downloads.stand_alone(chapter, wheel, link), site / DOWNLOADS / file)
+        downloads.offer(downloads.for_learners(chapter, wheel, link), site / LEARNER / file)
     search.write_entries(site, app.env.found_docs)
 
 

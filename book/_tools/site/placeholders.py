@@ -19,7 +19,7 @@ from book._tools.checkout import (
     BookError,
     find_chapters,
 )
-from book._tools.evidence.notebook import Notebook
+from book._tools.evidence.notebook import Notebook, read_chapters
 from book._tools.evidence.outputs import html_of
 from book._tools.evidence.runs import runs_of, verdicts_of
 from book._tools.evidence.views import opening_run, view_of
@@ -74,8 +74,7 @@ class Placeholders:
 
     @cached_property
     def _book(self) -> claim_tables.Book:
-        chapters = map(Notebook.read, find_chapters(self.root))
-        return [(each, verdicts_of(self.root, each)) for each in chapters]
+        return [(each, verdicts_of(self.root, each)) for each in read_chapters(self.root)]
 
     def _chapter(self, number: str) -> Notebook:
         return Notebook.read(find_chapters(self.root, [number])[0])
@@ -85,11 +84,11 @@ class Placeholders:
         columns = []
         for part in yaml.safe_load((self.root / "_toc.yml").read_bytes())["parts"]:
             files = [Path(entry["file"]) for entry in part["chapters"]]
-            if items := [self._entry(file.name) for file in files if file.parent == NOTEBOOKS]:
+            if items := [self._list_item(file.name) for file in files if file.parent == NOTEBOOKS]:
                 columns += [f"<div><b>{escape(part['caption'])}</b><ul>{''.join(items)}</ul></div>"]
         return f'<nav class="sw-chapters" aria-label="Chapters">{"".join(columns)}</nav>'
 
-    def _entry(self, name: str) -> str:
+    def _list_item(self, name: str) -> str:
         first = read_deck(self.root, name)[0]
         link = f'<a href="../{NOTEBOOKS}/{name}.html">{int(name[:2])}. {escape(first.title)}</a>'
         return f"<li>{link} {escape(first.body)}</li>"

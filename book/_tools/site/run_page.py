@@ -26,7 +26,7 @@ WRAPPERS = {
 
 def run_page(run: Run, executed: Notebook, url_of: ImageUrl) -> dict[str, str]:
     """The page's title and body. Of the prose it has only the headings, to find one's way by."""
-    title = escape(f"Chapter {int(executed.name[:2])}, as it ran on {name_of(run)}")
+    title = escape(f"Chapter {executed.number}, as it ran on {name_of(run)}")
     parts = [
         f'<h1>{title}</h1><p class="sw-source">{escape(describe(run))} These are the code and the '
         "outputs of an earlier version. "

@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -75,4 +74,4 @@ def _symptoms(site: Path, entries: dict[str, Entry]) -> Iterator[Entry]:
 def _text(element: Tag) -> str:
     if element.name == "tr":
         return " · ".join(filter(None, map(_text, element.select("th, td"))))
-    return re.sub(r"\s+", " ", element.get_text()).strip()
+    return " ".join(element.get_text().split())

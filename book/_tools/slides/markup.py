@@ -10,7 +10,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
 
-def highlighted(source: str, language: str = "python", _: str = "") -> str:
+def highlighted(source: str, language: str = "python", _attributes: str = "") -> str:
     marked = highlight(source, get_lexer_by_name(language or "text"), HtmlFormatter(nowrap=True))
     return f'<pre class="code">{marked}</pre>'
 

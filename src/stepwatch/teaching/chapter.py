@@ -53,9 +53,12 @@ class Chapter:
 
     def size(self, *, cpu: T, gpu: T, small_gpu: T = NOT_GIVEN, quick: T = NOT_GIVEN) -> T:
         """Return the value for this run's size. `gpu` serves any GPU, unless `small_gpu` does."""
-        given = {"cpu": cpu, "gpu": gpu, "small_gpu": small_gpu, "quick": quick}
-        choices = (given[name] for name in arguments_for(self.size_name, self.on_gpu))
-        return next(value for value in choices if value is not NOT_GIVEN)
+        if self.quick and quick is not NOT_GIVEN:
+            return quick
+        if self.size_name == "small-gpu" and small_gpu is not NOT_GIVEN:
+            return small_gpu
+        is_gpu_size = self.on_gpu if self.quick else self.size_name != "cpu"
+        return gpu if is_gpu_size else cpu
 
     def seconds(self, full: float) -> float:
         """Return a time budget, shortened at the quick size."""
@@ -93,16 +96,6 @@ class Chapter:
                 "run": self.date.isoformat(),
             },
         }
-
-
-def arguments_for(size_name: str, on_gpu: bool) -> tuple[str, ...]:
-    """Return the arguments of `Chapter.size` that a size looks at, in order of preference."""
-    return {
-        "quick": ("quick", "gpu" if on_gpu else "cpu"),
-        "cpu": ("cpu",),
-        "small-gpu": ("small_gpu", "gpu"),
-        "large-gpu": ("gpu",),
-    }[size_name]
 
 
 def size_suited_to(device: torch.device) -> str:

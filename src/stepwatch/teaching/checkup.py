@@ -56,8 +56,8 @@ class Checkup:
             return "no", "needs Linux or macOS; use WSL or Colab"
         if lacking:
             return "not yet", f"its first cell adds {names}"
-        no_remark = self.scopes if "cuda" in self.scopes else {*self.scopes, *GPU_FEATURES}
-        losses = [loss for scope, loss in needs.without.items() if scope not in no_remark]
+        skipped = self.scopes if "cuda" in self.scopes else {*self.scopes, *GPU_FEATURES}
+        losses = [loss for scope, loss in needs.without.items() if scope not in skipped]
         return ("in part", "; ".join(losses)) if losses else ("in full", "")
 
     def count(self, *answers: str) -> int:
@@ -66,6 +66,7 @@ class Checkup:
 
     @property
     def running(self) -> int:
+        """The number of chapters that can run now."""
         return self.count("in full", "in part")
 
     def __str__(self) -> str:

@@ -228,5 +228,5 @@ def _checked_scope(id: str, on: str) -> tuple[str, bool]:
         raise ValueError(f"{id!r} is not a claim id. Write one like 'timing.launch-is-quick'.")
     if on not in SCOPES:
         raise ValueError(f"on={on!r} is not a kind of hardware. Choose from {list(SCOPES)}.")
-    name, is_present = SCOPES[on]
-    return name, is_present()
+    name, _ = SCOPES[on]
+    return name, has(on)

@@ -1,7 +1,6 @@
 """Chapter 10's light and heavy training jobs, and a pool that runs several of them at once."""
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from stepwatch.teaching.models import mlp
+from stepwatch.teaching.processes import child_environment
 
 # The hidden width and the batch size. They are the same on every device, so that records compare.
 WORKLOADS = {"light": (64, 64), "heavy": (2048, 1024)}
@@ -39,7 +39,7 @@ class Jobs(contextlib.ExitStack):
         super().__init__()
         command = [sys.executable, "-m", __name__, str(device), str(widen_heavy)]
         self._processes: list[Popen[str]] = []
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = child_environment(OMP_NUM_THREADS="1")
         try:
             for _ in range(count):
                 process = Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment)
@@ -52,7 +52,7 @@ class Jobs(contextlib.ExitStack):
             raise
 
     def rates(self, name: str, count: int, seconds: float) -> list[float]:
-        """Return each job's samples per second while `count` of them train at once."""
+        """Return each job's samples per second while `count` of them train the workload `name`."""
         for process in self._processes[:count]:
             print(name, seconds, file=process.stdin, flush=True)
         return [float(_read_reply(process)) for process in self._processes[:count]]

@@ -22,6 +22,7 @@ SIDE, HELD_OUT = 256, 360
 
 
 def load(path: Path) -> Tensor:
+    """Return the image at the model's size, from 0 to 1, and rotated by up to 10 degrees."""
     image = Image.open(path).convert("RGB")
     angle = 20 * torch.rand(()).item() - 10
     image = image.rotate(angle, Image.Resampling.BILINEAR)

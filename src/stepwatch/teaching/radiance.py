@@ -53,9 +53,9 @@ def trace(rays: Tensor) -> Tensor:
     """Return each ray's true colour: that of the first surface that it meets, or white."""
     starts, directions = rays.unbind(1)
     to_centres = CENTRES - starts[:, None]
-    nearest = (to_centres * directions[:, None]).sum(2)
-    half_chord = (RADII**2 + nearest**2 - to_centres.square().sum(2)).sqrt()  # NaN for a miss
-    distance, sphere = (nearest - half_chord).nan_to_num(torch.inf).min(1)
+    closest_at = (to_centres * directions[:, None]).sum(2)
+    half_chord = (RADII**2 + closest_at**2 - to_centres.square().sum(2)).sqrt()  # NaN for a miss
+    distance, sphere = (closest_at - half_chord).nan_to_num(torch.inf).min(1)
     hits = starts + distance[:, None] * directions
     pattern = 0.5 + 0.5 * (3 * (10 * hits).sin().prod(1, keepdim=True)).tanh()
     return torch.where(distance.isfinite()[:, None], PAINTS[sphere] * (0.3 + 0.7 * pattern), 1)
@@ -74,6 +74,7 @@ def composite(outputs: Tensor) -> Tensor:
     # The limits keep gradients from becoming denormal, which would slow only a plain backward pass.
     depths = log_densities.clamp(-12, 8).exp() * (RAY_LENGTH / outputs.shape[1])
     transmittance: Tensor = F.pad(depths.cumsum(1), (0, 0, 1, 0)).clamp(max=20).neg().exp()
+    # Each point adds its colour in proportion to the light that it stops, which is minus the diff.
     return torch.sub(transmittance[:, -1], (transmittance.diff(dim=1) * colours.sigmoid()).sum(1))
 
 

@@ -1,7 +1,6 @@
 """Running a notebook's function on each rank of a torchrun job."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -10,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+
+from stepwatch.teaching.processes import child_environment
 
 LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 RANK_SCRIPT = """
@@ -55,12 +56,11 @@ def run_on_ranks(function: Callable[[], object], ranks: int, timeout: float = 30
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    variables = os.environ | {
-        "INIT_METHOD": (folder / "ranks").as_uri(),
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-    }
+    variables = child_environment(
+        INIT_METHOD=(folder / "ranks").as_uri(),
+        OMP_NUM_THREADS="1",
+        TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",
+    )
     if loopback := LOOPBACK_INTERFACES.get(sys.platform):
         variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     return variables

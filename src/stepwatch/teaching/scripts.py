@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from stepwatch.measuring.switches import set_debug
+from stepwatch.teaching.processes import child_environment
 
 
 def edit(source: str, target: str, changes: Mapping[str, str]) -> None:
@@ -47,7 +48,7 @@ def run_stepwatch(command: str, *arguments: str) -> None:
     """Run a `stepwatch` command with this Python, and print its report."""
     # A chapter's scripts write only to its scratch folder. With this flag they run on any system.
     words = ["-m", "stepwatch", command, "--allow-writes", *arguments]
-    done = _run_python(words, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, timeout=900)
+    done = _run_python(words, child_environment(), timeout=900)
     # `stepwatch run` leaves the standard output to the script.
     report = done.stderr if command == "run" else done.stdout
     print(report.strip())

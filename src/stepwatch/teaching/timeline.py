@@ -41,15 +41,14 @@ class Timeline:
         self._device_events: list[tuple[str, Any, Any]] = []  # a label, its start and its end
         cuda.synchronize()
         # A delay between the two clocks' zeros would shift one row, so keep the quickest of 8.
-        shortest_delay = float("inf")
+        attempts = []
         for _ in range(8):
             before = time.perf_counter()
             event = self._record_event()
             event.synchronize()
             after = time.perf_counter()
-            if after - before < shortest_delay:
-                shortest_delay = after - before
-                self._device_zero, self._host_zero = event, after
+            attempts.append((after - before, event, after))
+        _, self._device_zero, self._host_zero = min(attempts, key=lambda attempt: attempt[0])
 
     @contextlib.contextmanager
     def launching(self, label: str) -> Iterator[None]:

@@ -18,8 +18,8 @@ def main() -> None:
     from stepwatch.teaching.cluster import job
 
     os.environ[job.GPUS_VARIABLE] = os.environ.get("CUDA_VISIBLE_DEVICES", job.ALL_GPUS)
-    launch = hydra.main(str(Path(__file__).with_name("conf")), "config", version_base="1.3")
-    launch(lambda config: job.run(config))()
+    with_config = hydra.main(str(Path(__file__).with_name("conf")), "config", version_base="1.3")
+    with_config(lambda config: job.run(config))()
 
 
 if __name__ == "__main__":

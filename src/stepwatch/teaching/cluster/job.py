@@ -19,19 +19,20 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from stepwatch.teaching.cluster import results
-from stepwatch.teaching.cluster.processes import kill_with_descendants
+from stepwatch.teaching.processes import kill_with_descendants
 
 # The local launcher hides every GPU from a job, so this variable carries the user's own choice.
 GPUS_VARIABLE, ALL_GPUS = "STEPWATCH_VISIBLE_GPUS", "all"
-WARNING_SECONDS = 200  # Slurm signals a job two or three minutes before its limit.
+EARLY_SIGNAL_SECONDS = 200  # Slurm signals a job two or three minutes before its limit.
 
 
 def run(config: DictConfig) -> None:
+    """Supervise one task. Hydra calls this once for each task of each job."""
     hydra, environment = HydraConfig.get(), dict(os.environ)
     task, tasks, launcher = 0, 1, "basic"
     if "SUBMITIT_EXECUTOR" in environment:
-        place = submitit.JobEnvironment()
-        task, tasks, launcher = place.global_rank, place.num_tasks, place.name()
+        job = submitit.JobEnvironment()
+        task, tasks, launcher = job.global_rank, job.num_tasks, job.name()
     if launcher == "local" and GPUS_VARIABLE in environment:
         environment["CUDA_VISIBLE_DEVICES"] = environment[GPUS_VARIABLE]
         if environment[GPUS_VARIABLE] == ALL_GPUS:
@@ -68,7 +69,7 @@ def run(config: DictConfig) -> None:
     except BaseException as error:  # the scheduler's own limit, a pre-emption or Ctrl-C
         kill_with_descendants(child)
         # submitit's message calls any signal a time-out if the limit is short.
-        limit = 60 * hydra.launcher.get("timeout_min", math.inf) - WARNING_SECONDS
+        limit = 60 * hydra.launcher.get("timeout_min", math.inf) - EARLY_SIGNAL_SECONDS
         status = "timed out" if time.time() - started > limit else "stopped"
         results.update(path, status=status, reason=str(error) or "It was interrupted.")
         raise

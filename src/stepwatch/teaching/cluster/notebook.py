@@ -1,7 +1,6 @@
 """Running a copy of the sweep script from chapter 11, in the current folder."""
 
 import json
-import os
 import shutil
 import sys
 import time
@@ -11,7 +10,7 @@ import pandas as pd
 import psutil
 from IPython.display import display
 
-from stepwatch.teaching.cluster.processes import kill_with_descendants
+from stepwatch.teaching.processes import child_environment, kill_with_descendants
 
 
 def copy_script() -> None:
@@ -24,7 +23,7 @@ def sweep(name: str, overrides: str, seconds: float = 900) -> pd.DataFrame:
     """Run `python train.py --multirun` into the folder `name`, and return a row for each job."""
     shutil.rmtree(name, ignore_errors=True)
     arguments = ["train.py", "--multirun", *overrides.split(), f"hydra.sweep.dir={name}"]
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = child_environment()
     progress, start = display({"text/plain": ""}, raw=True, display_id=True), time.monotonic()
     with open("log.txt", "w") as log:
         launcher = psutil.Popen([sys.executable, *arguments], env=variables, stdout=log, stderr=log)

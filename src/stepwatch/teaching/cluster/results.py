@@ -13,7 +13,8 @@ from stepwatch._core.reports import DataFrame, Figure, new_frame
 from stepwatch._core.writing import write_whole
 from stepwatch.teaching.cluster.rows import row_of
 
-FORMAT, NAME = 1, "result-*.json"
+FORMAT = 1
+FILE_PATTERN = "result-*.json"
 SETTINGS = ["algorithm", "data", "batch_size", "workers", "cores", "device", "gres", "tasks"]
 OUTCOME = ["status", "reason", "launcher", "started", "ended"]
 COLUMNS = ["experiment", "job", "task", *SETTINGS, "hardware", *OUTCOME]
@@ -80,8 +81,8 @@ class Results:
         frame = self._frame.sort_values("status", key=lambda status: status == "ok", kind="stable")
         groups = frame.groupby("job", sort=False)
         jobs = groups.head(1).set_index("job").drop(columns="task")
-        partial = (jobs["status"] == "ok") & (groups.size().reindex(jobs.index) < jobs["tasks"])
-        jobs.loc[partial, ["status", "reason"]] = "unfinished", "Some tasks left no result."
+        lacks_task = (jobs["status"] == "ok") & (groups.size().reindex(jobs.index) < jobs["tasks"])
+        jobs.loc[lacks_task, ["status", "reason"]] = "unfinished", "Some tasks left no result."
         for name in jobs.columns.difference(COLUMNS):
             jobs[name] = groups[name].sum(min_count=1) if name in SUMMED else groups[name].max()
         jobs.loc[jobs["status"] != "ok", METRICS] = float("nan")
@@ -128,10 +129,10 @@ class Results:
 
 def gather(folder: str | os.PathLike[str]) -> Results:
     """Read every result under the folder. A damaged one becomes a row that says so."""
-    rows = [_row(path, Path(folder)) for path in Path(folder).rglob(NAME)]
+    rows = [_row(path, Path(folder)) for path in Path(folder).rglob(FILE_PATTERN)]
     if not rows:
         raise ValueError(
-            f"{folder} holds no {NAME}. Name the sweep's folder, once a job has begun."
+            f"{folder} holds no {FILE_PATTERN}. Name the sweep's folder, once a job has begun."
         )
     frame = new_frame(sorted(rows, key=_launch_order))
     return Results(frame.reindex(columns=[*dict.fromkeys([*COLUMNS, *METRICS, *frame])]))

@@ -10,20 +10,21 @@ from stepwatch._core.quantities import check_field
 
 # The limit is what a column can hold. Some tools write every number with a point.
 Count = Annotated[int, Meta(le=2**63 - 1)] | Annotated[float, Meta(multiple_of=1)]
-REQUIRED = {"experiment": str, "task": Count, "tasks": Count, "status": str}
-OPTIONAL = {"reason": str, "launcher": str, "gres": str | Count, "started": float, "ended": float}
-SETTINGS: dict[str, Any] = {"algorithm": str, "data": str, "device": str}
-SETTINGS |= {"batch_size": Count, "workers": Count, "cores": Count}
+REQUIRED_TYPES = {"experiment": str, "task": Count, "tasks": Count, "status": str}
+OPTIONAL_TYPES: dict[str, Any] = {"reason": str, "launcher": str, "gres": str | Count}
+OPTIONAL_TYPES |= {"started": float, "ended": float}
+SETTING_TYPES: dict[str, Any] = {"algorithm": str, "data": str, "device": str}
+SETTING_TYPES |= {"batch_size": Count, "workers": Count, "cores": Count}
 
 
 def row_of(saved: dict[str, Any]) -> dict[str, Any]:
     """Return a result's row, or raise a ValueError that names a missing or wrong field."""
-    row = {name: _required(saved, name, kind) for name, kind in REQUIRED.items()}
-    row |= {name: _optional(saved, name, kind) for name, kind in OPTIONAL.items()}
+    row = {name: _required(saved, name, kind) for name, kind in REQUIRED_TYPES.items()}
+    row |= {name: _optional(saved, name, kind) for name, kind in OPTIONAL_TYPES.items()}
     row["reason"] = row["reason"] or ""
     row["hardware"] = _optional(_optional(saved, "machine", dict) or {}, "hardware", str)
     settings = _optional(saved, "settings", dict) or {}
-    for name, kind in SETTINGS.items():
+    for name, kind in SETTING_TYPES.items():
         try:
             row[name] = _optional(settings, name, kind)
         except ValueError:

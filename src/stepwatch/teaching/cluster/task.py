@@ -50,7 +50,7 @@ class TimeLimit(lightning.Callback):
 
     def on_train_start(self, *_: Any) -> None:
         tasks = results.update(self._result, ready=True)["tasks"]
-        while sum(map(_is_ready, self._result.parent.glob(results.NAME))) < tasks:
+        while sum(map(_is_ready, self._result.parent.glob(results.FILE_PATTERN))) < tasks:
             time.sleep(0.02)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
@@ -139,6 +139,7 @@ def _logger(settings: SimpleNamespace, result: Path) -> Logger:
 
 
 def _is_ready(path: Path) -> bool:
+    """Return whether the task with this result file is ready to train. Raise if it has failed."""
     other = results.read(path)
     if other["status"] not in ("ok", "unfinished"):
         raise RuntimeError("Another task of this job failed, so this one would have run alone.")

@@ -1,17 +1,17 @@
 """`check`, which judges a learner's answer to an exercise.
 
-Each chapter has a module here, whose `JUDGES` maps an exercise's name to its judge. A judge takes
-the answer, and returns a hint, or None if the answer is right. None depends on the machine's speed.
+Each chapter has a module here, whose `JUDGES` maps an exercise's name to its judge. No judge
+depends on the machine's speed.
 """
 
 import importlib
 import pkgutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
 from typing import Any
 
 from stepwatch._core.display import badge
+from stepwatch.teaching.exercises.cases import Judge
 
 TONES = {"right": "good", "not yet": "bad", "your turn": "open"}
 
@@ -29,7 +29,7 @@ class Feedback:
         return f'<div class="sw-output">{label} {escape(self.message)}</div>'
 
 
-def all_judges() -> dict[str, Callable[[Any], str | None]]:
+def all_judges() -> dict[str, Judge]:
     """Return every exercise's judge, by the exercise's name."""
     judges = {}
     for module in pkgutil.iter_modules(__path__):

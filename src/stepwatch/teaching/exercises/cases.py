@@ -1,9 +1,12 @@
-"""Judging a formula by trying it on a few cases."""
+"""What a judge is, and how one judges a formula by trying it on a few cases."""
 
 import copy
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+# Takes an answer, and returns a hint, or None if the answer is right.
+Judge = Callable[[Any], str | None]
 
 
 class Case(NamedTuple):

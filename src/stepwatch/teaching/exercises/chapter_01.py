@@ -11,7 +11,7 @@ from unittest.mock import Mock, patch
 import torch
 from torch.overrides import TorchFunctionMode
 
-from stepwatch.teaching.exercises.cases import Case
+from stepwatch.teaching.exercises.cases import Case, Judge
 from stepwatch.teaching.stream import StreamModel
 
 # The tensor methods that copy a value to the host, and so would wait for a GPU.
@@ -131,7 +131,7 @@ def judge_calls_until_full(function: Callable[..., float]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "honest-timer": judge_honest_timer,
     "mean-loss": judge_mean_loss,
     "calls-until-full": judge_calls_until_full,

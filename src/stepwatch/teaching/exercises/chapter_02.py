@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from stepwatch.measuring.statistics import verdict_of
-from stepwatch.teaching.exercises.cases import Case, first_miss
+from stepwatch.teaching.exercises.cases import Case, Judge, first_miss
 
 # The arguments are the examples in each step, and the seconds that each took.
 RATE_CASES = [
@@ -51,7 +50,7 @@ def judge_verdict(function: Callable[..., str]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "overall-rate": partial(first_miss, cases=RATE_CASES),
     "schedule": judge_schedule,
     "verdict": judge_verdict,

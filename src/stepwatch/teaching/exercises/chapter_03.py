@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from stepwatch.teaching.exercises.cases import Judge
+
 
 class StepFailed(Exception):
     """Raised inside the answer's block, to see whether the answer cleans up."""
@@ -51,7 +53,7 @@ def judge_entropy(function: Callable[..., torch.Tensor]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "anomaly-off": judge_anomaly_off,
     "entropy": judge_entropy,
 }

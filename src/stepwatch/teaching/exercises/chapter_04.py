@@ -7,7 +7,7 @@ from typing import Any
 from torch.profiler import ProfilerAction
 
 from stepwatch.teaching import traces
-from stepwatch.teaching.exercises.cases import Case, first_miss
+from stepwatch.teaching.exercises.cases import Case, Judge, first_miss
 
 # The one argument lists each kernel's start and end.
 BUSY_CASES = [
@@ -56,7 +56,7 @@ def judge_unknown_trace(function: Callable[[], Any]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "busy-time": partial(first_miss, cases=BUSY_CASES),
     "late-schedule": judge_late_schedule,
     "unknown-trace": judge_unknown_trace,

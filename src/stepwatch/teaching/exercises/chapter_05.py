@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from stepwatch.measuring.memory import peak_memory_of
+from stepwatch.teaching.exercises.cases import Judge
 
 # The examples' gradients, max_norm, the clipped sum and a hint. Of a gradient's three numbers, two
 # belong to a parameter named "weight", and the last to one named "scale".
@@ -63,7 +63,7 @@ def judge_peak_rate(function: Callable[..., float]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "clipped-sum": judge_clipped_sum,
     "sequence-norms": judge_sequence_norms,
     "peak-rate": judge_peak_rate,

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
+
+from stepwatch.teaching.exercises.cases import Judge
 
 MAX_NORM = 0.25
 # A vector, the relative error allowed in its norm, and a hint.
@@ -64,7 +65,7 @@ def judge_safe_norm(function: Callable[..., object]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "scaled-step": judge_scaled_step,
     "safe-norm": judge_safe_norm,
 }

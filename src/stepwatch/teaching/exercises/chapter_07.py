@@ -1,15 +1,14 @@
-"""The judges of the exercises in Hard-sample mining."""
+"""Judges for the exercises of chapter 7, on hard-sample mining."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, tensor
 
-from stepwatch.teaching.exercises.cases import Case, first_miss
+from stepwatch.teaching.exercises.cases import Case, Judge, first_miss
 
-BREAK_EVEN = [
+BREAK_EVEN = [  # Arguments: forward, backward, picking
     Case((1, 3, 0), 0.75, "Give the share kept. Those rows pay for a step, forward pass included."),
     Case((2, 2, 1), 0.25, "Picking is paid once, whatever the fraction."),
     Case((2, 1, 3), 0, "Picking alone costs more than the backward pass here."),
@@ -40,7 +39,7 @@ def judge_weighted_draw(draw: Callable[[Tensor, int], tuple[Tensor, Tensor]]) ->
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "break-even": partial(first_miss, cases=BREAK_EVEN),
     "weighted-draw": judge_weighted_draw,
     "mining-gain": partial(first_miss, cases=MINING_GAIN),

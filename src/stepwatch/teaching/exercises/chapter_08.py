@@ -1,14 +1,13 @@
-"""The judges of the exercises in CUDA graphs. Each runs the answer on the replay tape."""
+"""Judges for the exercises of chapter 8, on CUDA graphs. Each uses the replay tape."""
 
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepwatch.teaching.exercises.cases import Case
+from stepwatch.teaching.exercises.cases import Case, Judge
 from stepwatch.teaching.replay_tape import CaptureError, Tape, recording
 
 PADDED_MEAN = [
@@ -70,7 +69,7 @@ def judge_graphed_ramp(make_ramp: Callable[[int], Callable[[], Tensor]]) -> str 
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "safe-replay": judge_safe_replay,
     "padded-mean": judge_padded_mean,
     "graphed-ramp": judge_graphed_ramp,

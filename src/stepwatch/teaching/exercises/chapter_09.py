@@ -1,13 +1,12 @@
-"""The judges of the exercises in Data loading."""
+"""Judges for the exercises of chapter 9, on data loading."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
-from stepwatch.teaching.exercises.cases import Case, first_miss
+from stepwatch.teaching.exercises.cases import Case, Judge, first_miss
 
-LOOP_TIME = [
+LOOP_TIME = [  # Arguments: load, step, workers, cores
     Case((8, 2, 0, 4), 10, "With no workers, loading and training take turns."),
     Case((8, 2, 2, 4), 4, "Workers load while the step runs, so the slower side sets the pace."),
     Case((8, 2, 8, 8), 2, "No number of workers beats the step itself."),
@@ -35,7 +34,7 @@ def judge_shard(my_share: Callable[..., Iterable[int]]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "loop-time": partial(first_miss, cases=LOOP_TIME),
     "shard": judge_shard,
 }

@@ -1,11 +1,12 @@
-"""The judges of the exercises in Filling the GPU."""
+"""Judges for the exercises of chapter 10, on filling the GPU."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
+
+from stepwatch.teaching.exercises.cases import Judge
 
 
 def judge_worth_waiting(worth_waiting: Callable[..., float]) -> str | None:
@@ -41,7 +42,7 @@ def judge_largest_batch(largest_batch: Callable[[Callable[[int], None]], int]) -
     return "A bug in the step was taken for a lack of memory. Catch only torch.OutOfMemoryError."
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "worth-waiting": judge_worth_waiting,
     "largest-batch": judge_largest_batch,
 }

@@ -1,4 +1,4 @@
-"""The judges of the exercises in "Diagnose your own"."""
+"""Judges for the exercises of chapter 12, on diagnosing a script."""
 
 import math
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from stepwatch.inspecting.syncs import find_syncs
-from stepwatch.teaching.exercises.cases import Case, first_miss
+from stepwatch.teaching.exercises.cases import Case, Judge, first_miss
 
-OVERALL_GAIN = [
+OVERALL_GAIN = [  # Arguments: share, speedup
     Case((1, 4), 4, "If the part is the whole loop, the loop gains what the part does."),
     Case((0.5, 10**6), 2, "Even if the part took almost no time, the rest would remain."),
     Case((0.8, 4), 2.5, "Add the new time of the part to the time of the rest."),
@@ -89,7 +89,7 @@ def judge_slow_script(script: Script) -> str | None:
     reads = answer.numbers_read / best.numbers_read
     # Untouched, the script reads 50 times too much. Each fix lowers one of the ratios.
     if min(flops, calls) > ALLOWED_EXCESS and reads > 30:
-        raise NotImplementedError
+        raise NotImplementedError  # `check` then says "your turn", as for any untouched answer.
     hints = [
         (flops, "Its matmuls do {} times the arithmetic that they need to. Is every result used?"),
         (calls, "It calls PyTorch {} times as often as it needs to. What does Python loop over?"),
@@ -118,7 +118,7 @@ def judge_quiet_accuracy(accuracy: Callable[..., float]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "overall-gain": partial(first_miss, cases=OVERALL_GAIN),
     "slow-script": judge_slow_script,
     "quiet-accuracy": judge_quiet_accuracy,

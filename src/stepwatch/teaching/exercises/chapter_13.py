@@ -1,4 +1,4 @@
-"""The judges of the exercises in "Memory"."""
+"""Judges for the exercises of chapter 13, on memory."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.teaching.exercises.cases import Case, first_miss
+from stepwatch.teaching.exercises.cases import Case, Judge, first_miss
 
-FIXED_BYTES = [
+FIXED_BYTES = [  # Arguments: parameters, trained
     Case((100, 0), 400, "A frozen parameter is only its weight, of 4 bytes."),
     Case(
         (100, 100),
@@ -65,7 +65,7 @@ def judge_uneven_accumulation(accumulate: Callable[..., object]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "fixed-bytes": partial(first_miss, cases=FIXED_BYTES),
     "uneven-accumulation": judge_uneven_accumulation,
     "releasable": partial(first_miss, cases=RELEASABLE),

@@ -1,23 +1,21 @@
-"""The judges of the exercises in "Roofline and MFU"."""
+"""Judges for the exercises of chapter 14, on the roofline and MFU."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from stepwatch.teaching.exercises.cases import Case, first_miss
+from stepwatch.teaching.exercises.cases import Case, Judge, first_miss
 
-ROOFLINE = [
+ROOFLINE = [  # Arguments: flops, size, bandwidth, peak32, peak16
     Case((1, 10**6, 1, 10, 160), 2, "It is memory-bound both times, and its bytes halve."),
     Case((10**9, 1, 1, 10, 160), 16, "It is compute-bound both times."),
     Case((160, 4, 1, 10, 160), 8, "Each time is the longer of the two, not their sum."),
 ]
-TRAINING_DAYS = [
+TRAINING_DAYS = [  # Arguments: parameters, tokens, gpus, peak, mfu
     Case((1, 86400, 1, 1, 1), 6, "Each parameter and token take 6 FLOPs, and a day has 86,400 s."),
     Case((1, 86400, 3, 1, 1), 2, "The GPUs share the work."),
     Case((1, 86400, 1, 4, 0.5), 3, "You get only the share `mfu` of the peak."),
     Case((5, 86400, 1, 1, 1), 30, "Every parameter works on every token."),
 ]
-CORRECTED_MFU = [
+CORRECTED_MFU = [  # Arguments: reported, wrong_peak, right_peak, padding
     Case(
         (1, 100, 100, 0),
         0.75,
@@ -28,7 +26,7 @@ CORRECTED_MFU = [
     Case((0.8, 100, 100, 0), 0.6, "Apply the factors to the reported MFU."),
 ]
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "roofline": partial(first_miss, cases=ROOFLINE),
     "training-days": partial(first_miss, cases=TRAINING_DAYS),
     "corrected-mfu": partial(first_miss, cases=CORRECTED_MFU),

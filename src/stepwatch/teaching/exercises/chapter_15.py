@@ -1,16 +1,15 @@
-"""The judges of the exercises in "torch.compile"."""
+"""Judges for the exercises of chapter 15, on torch.compile."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepwatch.teaching.exercises.cases import Case, first_miss
+from stepwatch.teaching.exercises.cases import Case, Judge, first_miss
 
-BREAK_EVEN = [
+BREAK_EVEN = [  # Arguments: compile_seconds, compiles, eager, compiled
     Case((60, 1, 0.5, 0.25), 240, "Each step wins back the difference between the two times."),
     Case((60, 3, 0.5, 0.25), 720, "Every recompile costs the compile time again."),
     Case((60, 1, 0.5, 0.75), math.inf, "A slower step never pays."),
@@ -49,7 +48,7 @@ def judge_few_lengths(padded_length: Callable[[int], int]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "compile-break-even": partial(first_miss, cases=BREAK_EVEN),
     "no-break": judge_no_break,
     "few-lengths": judge_few_lengths,

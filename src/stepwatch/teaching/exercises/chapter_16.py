@@ -1,16 +1,15 @@
-"""The judges of the exercises in "DDP and FSDP"."""
+"""Judges for the exercises of chapter 16, on DDP and FSDP."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepwatch.teaching.exercises.cases import Case, first_miss
+from stepwatch.teaching.exercises.cases import Case, Judge, first_miss
 
-SCALING_EFFICIENCY = [
+SCALING_EFFICIENCY = [  # Arguments: samples, seconds, alone
     Case(
         ([10, 10], [1.0, 1.0], 10),
         1,
@@ -20,7 +19,7 @@ SCALING_EFFICIENCY = [
     Case(([10, 6], [1.0, 1.0], 10), 0.8, "The ranks' batches can differ, so count them all."),
     Case(([10, 10, 10], [2.0, 2.0, 2.0], 10), 0.5, "There can be any number of ranks."),
 ]
-FEWEST_RANKS = [
+FEWEST_RANKS = [  # Arguments: parameters, activations, capacity
     Case(
         (10, 0, 40),
         4,
@@ -64,7 +63,7 @@ def judge_quiet_accumulation(accumulate: Callable[[FakeDDP, list[int]], object])
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "scaling-efficiency": partial(first_miss, cases=SCALING_EFFICIENCY),
     "quiet-accumulation": judge_quiet_accumulation,
     "fewest-ranks": partial(first_miss, cases=FEWEST_RANKS),

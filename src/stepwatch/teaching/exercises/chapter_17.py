@@ -1,10 +1,11 @@
-"""The judges of the exercises in "A transformer, end to end"."""
+"""Judges for the exercises of chapter 17, on a whole transformer."""
 
 import math
 import random
 from collections.abc import Callable
 from itertools import chain
-from typing import Any
+
+from stepwatch.teaching.exercises.cases import Judge
 
 
 def judge_token_batches(token_batches: Callable[..., list[list[int]]]) -> str | None:
@@ -43,7 +44,7 @@ def judge_best_change(best_change: Callable[..., object]) -> str | None:
     return None
 
 
-JUDGES: dict[str, Callable[[Any], str | None]] = {
+JUDGES: dict[str, Judge] = {
     "token-batches": judge_token_batches,
     "best-change": judge_best_change,
 }

@@ -1,8 +1,15 @@
-"""Ending a job together with its loader's workers."""
+"""Starting and ending the child processes of an experiment."""
 
 import contextlib
+import os
+import sys
 
 import psutil
+
+
+def child_environment(**variables: str) -> dict[str, str]:
+    """Return an environment in which a new Python imports the same packages as this one."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
 
 
 def kill_with_descendants(parent: psutil.Process) -> None:
