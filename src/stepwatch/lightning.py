@@ -186,7 +186,7 @@ class _Fit:
         self.meter.update(self._batch_size, self._waited)
         self._waited = 0.0
         self._warmup_left -= 1
-        if self._warmup_left == 0:
+        if self._warmup_left == 0:  # Drop the warm-up's readings.
             del self._monitor.readings[: self._monitor._take_reading()]
 
     def pause(self) -> None:
@@ -252,4 +252,5 @@ class _Fit:
 
 
 def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Route a method's calls through `wrapper(original, *arguments)`, until `undo` closes."""
     undo.enter_context(patch.object(owner, name, partial(wrapper, getattr(owner, name))))

@@ -255,7 +255,7 @@ def copies_of(monkeypatch):
     def find(dataset, workers=2):
         torch.manual_seed(0)  # from which the workers get their seeds
         found = repeats.copies_by_workers(dataset, [workers], {"batch_size": 10}, "fork")[workers]
-        return found.length, found.are_repeats
+        return found.epoch_ratio, found.are_repeats
 
     return find
 

@@ -67,7 +67,7 @@ def _unnumbered_cell(filename: str) -> tuple[str] | None:
 def quoted(line: Line, inside: Line | None = None) -> str:
     """A line's code and place, for a message. `inside` is the library's line that it called."""
     text = f"`{line.code}` ({line.place})" if line.code else line.place
-    return f"{text}, index {quoted(inside)}," if inside else text
+    return f"{text}, at {quoted(inside)}," if inside else text
 
 
 @cache

@@ -49,7 +49,7 @@ def version_of(module: str) -> str | None:
 
 
 def oldest(module: str, newer: Mapping[str, str] | None = None) -> str:
-    """The oldest version that will do. `newer` raises that for some modules."""
+    """The oldest version that will do. `newer` maps modules to a chapter's higher bounds."""
     return (newer or {}).get(module, bounds()[install_name(module)])
 
 

@@ -1,4 +1,7 @@
-"""Saving results as versioned JSON files, which replace only other results, and reading them."""
+"""Saving results as versioned JSON files, which replace only other results, and reading them.
+
+A dataclass is saved field by field, and any other class through its `_to_saved` and `_from_saved`.
+"""
 
 import json
 import math

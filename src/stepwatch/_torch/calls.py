@@ -29,6 +29,7 @@ def wrap_module_calls(
 
 
 def hear_of_batches(listener: Callable[[Any], None]) -> None:
+    """Call `listener` with each batch that any `DataLoader` gives."""
     fetch = _BaseDataLoaderIter.__next__
 
     @functools.wraps(fetch)

@@ -67,7 +67,7 @@ def stop_workers(loader: Any, iterator: Any) -> None:
 @contextlib.contextmanager
 def no_helpers_left() -> Iterator[None]:
     """Stop the fork server and the resource tracker, if they were started inside."""
-    helpers: dict[str, Any] = {
+    helpers: dict[str, Any] = {  # by the attribute that holds each one's pid while it runs
         "_forkserver_pid": forkserver._forkserver,
         "_pid": resource_tracker._resource_tracker,
     }

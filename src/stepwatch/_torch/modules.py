@@ -185,9 +185,9 @@ class OwnState(nn.Module):
         for name, tensor in [*vars(self).items()]:
             if isinstance(tensor, Tensor):
                 moved = fn(tensor)
-                setattr(
-                    self, name, moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
-                )
+                if moved.dtype != tensor.dtype:
+                    moved = tensor.to(moved.device)
+                setattr(self, name, moved)
         return self
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -196,12 +196,11 @@ class OwnState(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # As buffers, they get PyTorch's own checks and messages.
         names = [name for name, since in self.SAVED.items() if since == 1 or prefix + name in state]
-        self._buffers.update({name: getattr(self, name) for name in names})
-        own = {name: vars(self).pop(name) for name in names}
+        self._buffers.update({name: vars(self).pop(name) for name in names})
         try:
             super()._load_from_state_dict(state, prefix, *rest)
         finally:
-            vars(self).update({name: self._buffers.pop(name) for name in own})
+            vars(self).update({name: self._buffers.pop(name) for name in names})
         self.loaded(names)
 
     def loaded(self, names: list[str]) -> None:

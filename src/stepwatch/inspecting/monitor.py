@@ -79,7 +79,7 @@ class ResourceMonitor:
         if self._thread is not None:
             raise RuntimeError("This monitor is running already. Use one `with monitor:`.")
         self._process, self._stop = psutil.Process(), threading.Event()
-        self._gpu, self._has_gpu, self._lock = Gpu(None), False, threading.Lock()
+        self._gpu, self._knows_device, self._lock = Gpu(None), False, threading.Lock()
         self._find_gpu()
         self._workers_due = 0.0
         self._last_time, self._cpu_total = time.perf_counter(), self._cpu_seconds()
@@ -138,9 +138,9 @@ class ResourceMonitor:
 
     def _find_gpu(self) -> None:
         # The loop may move its model to a GPU only after the monitor has started.
-        if not self._has_gpu:
+        if not self._knows_device:
             device: torch.device | None = self._device or next(iter(accelerators_in_use()), None)
-            self._gpu, self._has_gpu = Gpu(device), device is not None
+            self._gpu, self._knows_device = Gpu(device), device is not None
 
     def _take_reading(self) -> int:
         """Take a reading now, from any thread. Return the number of readings so far."""
@@ -169,7 +169,7 @@ class ResourceMonitor:
         seconds = 0.0
         for process in (self._process, *self._process.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                seconds += sum(process.cpu_times()[:4])
+                seconds += sum(process.cpu_times()[:4])  # user and system, own and children's
         return seconds
 
 

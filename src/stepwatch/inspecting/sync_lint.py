@@ -18,7 +18,7 @@ READS_VALUE = "reads a value back"
 SIZED_BY_DATA = "sizes its result by the data"
 UPLOADS = "copies from the host, and waits"
 
-Report = Callable[[str], None]
+OnSync = Callable[[str], None]  # called with the reason for each sync
 
 READING_CALLS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
 TENSOR_FACTORIES = {"tensor", "as_tensor", "asarray", "new_tensor"}
@@ -49,7 +49,7 @@ def _is_mask(index: object) -> bool:
 
 
 def _is_host_work(is_factory: bool = False) -> bool:
-    """Whether PyTorch is reading, or is_factory, a tensor that stays on the CPU beside any GPU."""
+    """Whether the tensor being read, or made if `is_factory`, is one PyTorch keeps on the CPU."""
     for frame in call_stack.stack():
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if not call_stack.is_machinery(frame.f_code.co_filename):
@@ -64,14 +64,13 @@ def _is_host_work(is_factory: bool = False) -> bool:
 
 
 class _OperatorLint(OperatorWatcher):
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: OnSync) -> None:
         super().__init__()
         self.report = report
 
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if reason := _reason_of_operator(
-            operator, operators.named_arguments(operator, args, kwargs)
-        ):
+        arguments = operators.named_arguments(operator, args, kwargs)
+        if reason := _reason_of_operator(operator, arguments):
             self.report(reason)
         return operator(*args, **kwargs)
 
@@ -79,7 +78,7 @@ class _OperatorLint(OperatorWatcher):
 class _CallLint(TorchFunctionMode):
     """Reports the calls that reach no operator on a CPU, such as `tolist`."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: OnSync) -> None:
         super().__init__()
         self.report = report
 
@@ -130,7 +129,7 @@ def _reason_of_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 @contextlib.contextmanager
-def linting(report: Report) -> Iterator[None]:
+def linting(report: OnSync) -> Iterator[None]:
     """Report the reason for each call inside that would be a host sync on a GPU."""
     with eagerly(), also_in_backward(_CallLint(report)), _OperatorLint(report):
         yield

@@ -16,7 +16,7 @@ from stepwatch._core import reports
 from stepwatch._core.arguments import check_function
 from stepwatch._core.call_stack import Line, lines_to_blame
 from stepwatch._core.reports import DataFrame, frame_of
-from stepwatch.inspecting.sync_lint import Report, linting
+from stepwatch.inspecting.sync_lint import OnSync, linting
 from stepwatch.measuring.devices import Device, checked_device
 
 CUDA_MESSAGE = "synchronizing CUDA operation"
@@ -134,7 +134,7 @@ def find_syncs(fn: Callable[[], object], *, device: Device = None) -> Syncs:
 
 
 @contextlib.contextmanager
-def _sync_debug_mode(report: Report) -> Iterator[None]:
+def _sync_debug_mode(report: OnSync) -> Iterator[None]:
     earlier, show_others = torch.cuda.get_sync_debug_mode(), warnings.showwarning
 
     def show(message: Warning | str, *rest: Any, **more: Any) -> None:

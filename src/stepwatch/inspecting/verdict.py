@@ -13,8 +13,8 @@ WORDS = {
     "communication": "communication",
     "other": "unexplained",
 }
-# A loss is any cause but arithmetic. It is the bottleneck if it has this share and this lead over
-# the next. A sync can cost no more than the work that it waited for, so at most a half.
+# A loss is time not spent on arithmetic. It is the bottleneck with this share and this lead
+# over the next. A sync can cost no more than the work that it waited for, so at most a half.
 LOSS_SHARES = {"data": 0.4, "overhead": 0.4, "communication": 0.4, "sync": 0.25}
 LOSS_LEAD = 1.5
 COMPUTE_SHARE, COMPUTE_LEAD = 0.55, 2.0

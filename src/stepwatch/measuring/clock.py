@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -140,11 +141,7 @@ def now() -> float:
 
 def cost_of(action: Callable[[], object]) -> float:
     """The shortest of a few timings of `action`, and no less than the clock can resolve."""
-    costs = []
-    for _ in range(5):
-        start = now()
-        action()
-        costs.append(now() - start)
+    costs = timeit.repeat(action, timer=now, repeat=5, number=1)
     return max(min(costs), time.get_clock_info("perf_counter").resolution)
 
 

@@ -39,7 +39,7 @@ def checked_device(device: str | int | torch.device) -> torch.device:
 
 
 def accelerators_in_use(named: torch.device | None = None) -> list[torch.device]:
-    """The accelerators that may hold queued work, or else the named device. Initialises none."""
+    """The `named` device if given, or else each accelerator in use. It initialises none."""
     if named:
         return [named]
     found = []

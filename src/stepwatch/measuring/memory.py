@@ -51,7 +51,7 @@ def _peak_of(events: list[Any]) -> int:
     """The peak on one device, from its allocations and frees in order."""
     alive: set[int] = set()
     total = peak = 0
-    preexisting = events[0].total_allocated - events[0].alloc_size if events else 0
+    preexisting = events[0].total_allocated - events[0].alloc_size
     for event in events:
         if event.alloc_size > 0:
             alive.add(event.ptr)

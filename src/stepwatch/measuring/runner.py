@@ -125,8 +125,9 @@ class Runner:
         seconds = max(seconds, CLOCK_COST_FACTOR * cost_of(self.clock.wait))
         if self.group.ranks:
             # Ranks start a block up to one exchange apart, and the first one times that gap.
-            dwarfs_gap = CLOCK_COST_FACTOR * cost_of(lambda: self.group.all_gather(None))
-            seconds = max(seconds, min(dwarfs_gap, budget_each / MIN_DISTRIBUTED_ROUNDS))
+            gap = cost_of(lambda: self.group.all_gather(None))
+            longest_affordable = budget_each / MIN_DISTRIBUTED_ROUNDS
+            seconds = max(seconds, min(CLOCK_COST_FACTOR * gap, longest_affordable))
         return self.group.all_max(float(seconds))[0]
 
     def _warm_up(self, until: float) -> None:

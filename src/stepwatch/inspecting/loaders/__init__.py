@@ -1,1 +1,4 @@
-"""Timing a DataLoader by itself."""
+"""Timing a DataLoader by itself.
+
+`sweep` checks the dataset (`importable`, `repeats`), then times a `feed` pinned by `affinity`.
+"""

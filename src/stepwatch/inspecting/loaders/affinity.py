@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import psutil
 import torch
@@ -32,17 +31,11 @@ def only_on(cpus: list[int] | None) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-@dataclass(frozen=True)
-class PinWorker:
-    """A `worker_init_fn`. A fork server's children do not inherit our affinity."""
-
-    cpus: list[int]
-    then: Callable[[int], None] | None
-
-    def __call__(self, worker: int) -> None:
-        psutil.Process().cpu_affinity(self.cpus)
-        if self.then:
-            self.then(worker)
+def pin_worker(cpus: list[int], user_init: Callable[[int], None] | None, worker: int) -> None:
+    """For a `worker_init_fn`. A fork server's children do not inherit our affinity."""
+    psutil.Process().cpu_affinity(cpus)
+    if user_init:
+        user_init(worker)
 
 
 def _tasks() -> Iterator[psutil.Process]:

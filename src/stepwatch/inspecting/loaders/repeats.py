@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -42,12 +43,12 @@ Stream = list[Fingerprint]
 class Copies:
     """What some number of workers does to an epoch."""
 
-    length: float = 1.0  # its samples, over those of an epoch with one worker
+    epoch_ratio: float = 1.0  # its samples, over those of an epoch with one worker
     are_repeats: bool = False  # whether the extra samples are the same ones again
 
     @property
     def repeats(self) -> float:
-        return self.length if self.are_repeats else 1.0
+        return self.epoch_ratio if self.are_repeats else 1.0
 
 
 @dataclass
@@ -73,24 +74,24 @@ def copies_by_workers(
 ) -> dict[int, Copies]:
     """What each number of workers does to an epoch. Only workers iterate over the dataset."""
 
-    def probe(workers: int, same_seeds: bool = False, epoch: int | None = None) -> _Probe:
+    def probe(workers: int, same_seeds: bool = False, epoch_size: int | None = None) -> _Probe:
         loader = DataLoader(
             dataset,
             options.get("batch_size") or 1,
             num_workers=workers,
             collate_fn=_collate_fingerprints,
-            worker_init_fn=_StartWorker(options.get("worker_init_fn"), same_seeds),
+            worker_init_fn=partial(_start_worker, options.get("worker_init_fn"), same_seeds),
             multiprocessing_context=context,
             timeout=options.get("timeout", 0),
         )
-        return _read_streams(loader, epoch)
+        return _read_streams(loader, epoch_size)
 
     single, found = probe(1), {}
-    epoch = single.total if single.has_ended else None
+    epoch_size = single.total if single.has_ended else None
     for workers in counts:
-        seen = probe(workers, epoch=epoch)
-        if epoch and seen.has_ended:
-            found[workers] = _from_whole_epochs(seen, epoch)
+        seen = probe(workers, epoch_size=epoch_size)
+        if epoch_size and seen.has_ended:
+            found[workers] = _from_whole_epochs(seen, epoch_size)
         elif (different := _count_different(seen)) < len(seen.nonempty):
             found[workers] = Copies(len(seen.nonempty) / different, are_repeats=True)
         elif (
@@ -106,17 +107,17 @@ def copies_by_workers(
     return found
 
 
-def _read_streams(loader: DataLoader[Any], epoch: int | None) -> _Probe:
-    """Read for `PROBE_SECONDS`, or to the end if one worker's `epoch` is known to be short."""
+def _read_streams(loader: DataLoader[Any], epoch_size: int | None) -> _Probe:
+    """Read for `PROBE_SECONDS`, or to the end if one worker's `epoch_size` is known."""
     workers, batches = loader.num_workers, iter(loader)
     probe, start = _Probe([[] for _ in range(workers)]), None
-    most = (workers + 1) * epoch if epoch else workers * MAX_SAMPLES
+    most = (workers + 1) * epoch_size if epoch_size else workers * MAX_SAMPLES
     try:
         for worker, asked_for_id, fingerprints in batches:
             start = start or time.monotonic()
             probe.streams[worker] += fingerprints
             probe.asked_for_id |= asked_for_id
-            is_late = not epoch and time.monotonic() - start > PROBE_SECONDS
+            is_late = not epoch_size and time.monotonic() - start > PROBE_SECONDS
             if probe.total > most or (is_late and probe.total >= workers * MIN_SAMPLES):
                 return probe
         probe.has_ended = True
@@ -125,12 +126,12 @@ def _read_streams(loader: DataLoader[Any], epoch: int | None) -> _Probe:
         stop_workers(loader, batches)
 
 
-def _from_whole_epochs(seen: _Probe, epoch: int) -> Copies:
-    if seen.total <= LENGTH_TOLERANCE * epoch:
+def _from_whole_epochs(seen: _Probe, epoch_size: int) -> Copies:
+    if seen.total <= LENGTH_TOLERANCE * epoch_size:
         return Copies()
     first, *others = seen.nonempty
     are_repeats = any(_share_samples(first, other, are_whole=True) for other in others)
-    return Copies(seen.total / epoch, are_repeats)
+    return Copies(seen.total / epoch_size, are_repeats)
 
 
 def _count_different(probe: _Probe) -> int:
@@ -184,21 +185,15 @@ def _overlap(these: list[Any], those: list[Any]) -> bool:
     return len(set(these) & set(those)) > min(len(these), len(those)) / 2
 
 
-@dataclass(frozen=True)
-class _StartWorker:
-    """A `worker_init_fn`. With the same seeds, workers that run the same epoch augment it alike."""
-
-    user_init: Callable[[int], None] | None
-    same_seeds: bool
-
-    def __call__(self, worker: int) -> None:
-        watch_worker_info()
-        if self.user_init:
-            self.user_init(worker)
-        if self.same_seeds:
-            random.seed(0)
-            np.random.seed(0)
-            torch.manual_seed(0)
+def _start_worker(user_init: Callable[[int], None] | None, same_seeds: bool, worker: int) -> None:
+    """For a `worker_init_fn`. With the same seeds, workers that run one epoch augment it alike."""
+    watch_worker_info()
+    if user_init:
+        user_init(worker)
+    if same_seeds:
+        random.seed(0)
+        np.random.seed(0)
+        torch.manual_seed(0)
 
 
 def _collate_fingerprints(samples: list[Any]) -> tuple[int, bool, Stream]:

@@ -40,7 +40,8 @@ class WorkerSweep(reports.Lookup[tuple[int, int], Loading]):
 
         A setting that repeats samples is never the best.
         """
-        rows = [row for row in self.values() if row.cores == max(self)[0] and row.repeats == 1]
+        most_cores = max(row.cores for row in self.values())
+        rows = [row for row in self.values() if row.cores == most_cores and row.repeats == 1]
         times = [row.epoch_seconds or 1 / row.samples_per_second for row in rows]
         limit = TOLERANCE * min(times)
         return next(row for row, time in zip(rows, times, strict=True) if time <= limit)

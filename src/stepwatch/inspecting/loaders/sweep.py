@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import product
 from random import Random
 from statistics import median
@@ -19,7 +20,7 @@ from stepwatch._core.progress import Progress
 from stepwatch._torch.generators import preserved_randomness
 from stepwatch._torch.loaders import no_helpers_left
 from stepwatch.inspecting.batches import SampleCounter
-from stepwatch.inspecting.loaders import affinity, processes
+from stepwatch.inspecting.loaders import affinity, importable
 from stepwatch.inspecting.loaders.feed import Feed
 from stepwatch.inspecting.loaders.repeats import Copies, copies_by_workers
 from stepwatch.inspecting.loaders.result import Loading, WorkerSweep
@@ -68,7 +69,7 @@ def sweep_workers(
     with _preserved_generators(options), no_helpers_left(), without_warning(too_many_workers):
         if max(workers):
             sent = dataset, options.get("collate_fn"), options.get("worker_init_fn")
-            processes.check_importable(sent, _context_of(options))
+            importable.check_importable(sent, _context_of(options))
         if isinstance(dataset, IterableDataset) and max(workers) > 1:
             several = [count for count in workers if count > 1]
             copies = copies_by_workers(dataset, several, options, _context_of(options))
@@ -80,15 +81,15 @@ def sweep_workers(
 
     size = _samples_in_an_epoch(_loader(dataset, options, 0, None))
     results = {}
-    for (count, worker_count), found in trials.items():
-        startup, delivered = map(median, zip(*found, strict=True))
+    for (core_count, worker_count), by_round in trials.items():
+        startup, rate_with_repeats = map(median, zip(*by_round, strict=True))
         copied = copies.get(worker_count, Copies())
-        epoch = None if size is None else size * copied.length / delivered
+        epoch = None if size is None else size * copied.epoch_ratio / rate_with_repeats
         if epoch is not None and worker_count and not options.get("persistent_workers"):
             epoch += startup
-        rates = tuple(rate / copied.repeats for _, rate in found)
-        results[count, worker_count] = Loading(
-            count, worker_count, median(rates), startup, epoch, rates, copied.repeats
+        rates = tuple(rate / copied.repeats for _, rate in by_round)
+        results[core_count, worker_count] = Loading(
+            core_count, worker_count, median(rates), startup, epoch, rates, copied.repeats
         )
     return WorkerSweep(results, _context_of(options).get_start_method(), tuple(notices))
 
@@ -117,7 +118,9 @@ def _copy_notices(copies: dict[int, Copies]) -> Iterator[str]:
             f"With workers={repeating}, several workers give the same samples. The repeats are "
             f"left out of the rate, and none of these settings can be the best. {way_out}"
         )
-    longer = [count for count, each in copies.items() if each.length > 1 and not each.are_repeats]
+    longer = [
+        count for count, each in copies.items() if each.epoch_ratio > 1 and not each.are_repeats
+    ]
     if longer:
         yield (
             f"With workers={longer}, an epoch has more samples than with one worker, and its time "
@@ -169,7 +172,7 @@ def _loader(
     # Persistent, so that the start-up stays out of the steady rate however short an epoch is.
     ours = {"persistent_workers": True, "multiprocessing_context": _context_of(options)}
     if cpus:
-        ours["worker_init_fn"] = affinity.PinWorker(cpus, options.get("worker_init_fn"))
+        ours["worker_init_fn"] = partial(affinity.pin_worker, cpus, options.get("worker_init_fn"))
     return DataLoader(dataset, num_workers=workers, **options | ours)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from stepwatch.inspecting.traces.events import Recording
 from stepwatch.inspecting.traces.rows import Rows
 from stepwatch.inspecting.traces.spans import (
-    NONE,
     Spans,
     hull,
     lengths,
@@ -29,7 +28,8 @@ MAX_DISPATCH_GAP = 1_000_000
 # Work that is queued already starts within this time, unless something else holds the device.
 QUEUE_LATENCY = 100_000
 # On a CPU, the first part of each stretch inside an operator is dispatch, and not arithmetic.
-DISPATCH_RANGE, DISPATCH_MEDIANS = (10_000, 30_000), 5
+# That part is this many times the median stretch, kept within this range of nanoseconds.
+DISPATCH_MEDIANS, DISPATCH_RANGE = 5, (10_000, 30_000)
 NO_TIME = np.iinfo(np.int64).min
 
 
@@ -62,7 +62,7 @@ def host_of(recording: Recording) -> Host:
     steps, loader = labels.named("^ProfilerStep"), labels.named("^enumerate")
     # A prefetching thread waits for its loader all the time, and holds nobody up.
     if len(training := steps + labels.named("^Optimizer")):
-        loader = loader.beside(training)
+        loader = loader.same_place_as(training)
     launches = calls[calls.linked_to(recording.kernels + recording.copies)]
     # A copy to or from pageable memory blocks the host, whatever the call's name.
     waits = calls[calls.match(WAIT) | calls.linked_to(recording.copies.named("Pageable"))]
@@ -70,7 +70,7 @@ def host_of(recording: Recording) -> Host:
     return Host(
         steps=steps.spans[np.argsort(steps.spans[:, 0])],
         loader=union(loader.spans),
-        waits=union(waits.beside(launches).spans),
+        waits=union(waits.same_place_as(launches).spans),
         working=np.concatenate([operators.spans[operators.match("::")], calls.spans]),
         silent=union(quiet[lengths(quiet) > MAX_DISPATCH_GAP]),
         launches=launches[np.argsort(launches.links)],
@@ -143,4 +143,4 @@ def _lost_lead(starved: Spans, waited: Spans) -> Spans:
         if (taken := min(end - start, lead - spent)) > 0:
             found.append((start, start + taken))
             spent += taken
-    return np.array(found) if found else NONE
+    return np.array(found, np.int64).reshape(-1, 2)

@@ -62,7 +62,10 @@ def decode(content: bytes, path: Path) -> tuple[Document | list[Event], list[str
     except (msgspec.DecodeError, UnicodeDecodeError, files.TraceError) as error:
         # Before any repair, which could take the seam for part of a name and keep one half.
         if _holds_several_traces(content):
-            raise files.written_twice(path) from None
+            raise files.TraceError(
+                f"{path} holds more than one trace: it was written twice, or several were joined. "
+                "Export each trace to a file of its own, with one name for each rank and cycle."
+            ) from None
         if isinstance(error, files.TraceError):
             raise
         if "truncated" in str(error):  # Repairing takes far longer than reading, and cannot help.
@@ -75,9 +78,8 @@ def decode(content: bytes, path: Path) -> tuple[Document | list[Event], list[str
 
 
 def _holds_several_traces(content: bytes) -> bool:
-    if (
-        content[: files.EDGE_BYTES].lstrip().startswith(b"[")
-    ):  # Older traces are bare lists of events.
+    # Older traces are bare lists of events.
+    if content[: files.EDGE_BYTES].lstrip().startswith(b"["):
         return SEAM_OF_LISTS.search(content) is not None
     return len(LIST_OF_EVENTS.findall(content)) > 1
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stepwatch.inspecting.traces import files
 from stepwatch.inspecting.traces.chrome_json import Arguments, Document, Event, decode
-from stepwatch.inspecting.traces.rows import NO_LINK, Rows, StringTable
+from stepwatch.inspecting.traces.rows import NO_LINK, Rows, numbered
 
 # Each category, in its spellings since 2020. Annotations and waits that are drawn on a GPU's
 # track are left out on purpose: they span its idle time.
@@ -131,7 +131,8 @@ def _recording_of(
         )
     starts = {kind: np.array([event.ts for event in kinds[kind]], float) for kind in kinds}
     origin = _middle_of(np.concatenate(list(starts.values())))
-    strings, columns = StringTable(), {}
+    strings: dict[str, int] = {}
+    columns = {}
     for kind, members in kinds.items():
         start, length = starts[kind] - origin, np.array([event.dur for event in members], float)
         usable = (length >= 0) & (np.abs(start) + length < MAX_OFFSET)
@@ -143,7 +144,7 @@ def _recording_of(
         with_threads = kind != "operators" or not kinds["labels"]
         names, places, links = _columns_of(members, kind, strings, with_threads)
         columns[kind] = names[usable], places[usable], links[usable], spans
-    rows = {kind: Rows(strings.texts(), *each) for kind, each in columns.items()}
+    rows = {kind: Rows(list(strings), *each) for kind, each in columns.items()}
     return Recording(**rows, gpus=gpus, notices=notices, unknown=list(unknown))
 
 
@@ -170,12 +171,11 @@ def _by_kind(events: Iterable[Event]) -> tuple[dict[str, list[Event]], dict[str,
 def _middle_of(times: NDArray[np.float64]) -> float:
     """The time to count from. The earliest could be a missing timestamp, written as zero."""
     times = times[np.isfinite(times)]
-    middle = len(times) // 2
-    return float(np.floor(np.partition(times, middle)[middle])) if len(times) else 0.0
+    return float(np.floor(np.quantile(times, 0.5, method="higher"))) if len(times) else 0.0
 
 
 def _columns_of(
-    events: list[Event], kind: str, strings: StringTable, with_threads: bool
+    events: list[Event], kind: str, strings: dict[str, int], with_threads: bool
 ) -> list[NDArray[np.int64]]:
     """The events' names, places and links, as `Rows` holds them."""
     places = links = np.full(len(events), NO_LINK, np.int64)
@@ -187,7 +187,7 @@ def _columns_of(
     if kind in ("kernels", "copies"):
         pairs = zip(events, arguments, strict=True)
         devices = [event.pid if args.device is None else args.device for event, args in pairs]
-        places = strings.numbers_of(devices)
+        places = numbered(devices, strings)
     elif with_threads:
-        places = strings.numbers_of([each.tid for each in events])
-    return [strings.numbers_of([each.name for each in events]), places, links]
+        places = numbered([each.tid for each in events], strings)
+    return [numbered([each.name for each in events], strings), places, links]

@@ -35,9 +35,8 @@ def content_of(path: Path, max_bytes: int) -> bytes:
     with path.open("rb") as file:
         try:
             packed = file.peek(2).startswith(b"\x1f\x8b")
-            content = _read_checked(
-                gzip.GzipFile(fileobj=file) if packed else file, path, max_bytes
-            )
+            stream = gzip.GzipFile(fileobj=file) if packed else file
+            content = _read_checked(stream, path, max_bytes)
         except EOFError:
             raise truncated(path) from None
         except (gzip.BadGzipFile, zlib.error) as error:
@@ -70,13 +69,6 @@ def _read_checked(stream: io.BufferedIOBase, path: Path, max_bytes: int) -> byte
     del start
     stream.seek(0)
     return stream.read(size)
-
-
-def written_twice(path: Path) -> TraceError:
-    return TraceError(
-        f"{path} holds more than one trace: it was written twice, or several were joined. "
-        "Export each trace to a file of its own, with one name for each rank and cycle."
-    )
 
 
 def truncated(path: Path) -> TraceError:

@@ -100,7 +100,7 @@ def summary_of(recording: events.Recording, on_cpu: bool = False) -> Trace:
         loader_seconds=_seconds(host.loader),
         sync_seconds=_seconds(host.waits),
         devices=devices,
-        top_kernels=_top(recording.kernels if devices else _outermost(recording.operators)),
+        top_kernels=_top_kernels(recording.kernels if devices else _outermost(recording.operators)),
         notices=tuple(notices),
         _lanes=causes.Lanes(host.steps, host.loader, host.waits, union(host.working), times),
         _seconds=seconds,
@@ -167,7 +167,7 @@ def _outermost(operators: Rows) -> Rows:
     return rows[order[rows.spans[order, 1] > reach]]
 
 
-def _top(rows: Rows) -> tuple[Kernel, ...]:
+def _top_kernels(rows: Rows) -> tuple[Kernel, ...]:
     counts, times = np.bincount(rows.names), np.bincount(rows.names, lengths(rows.spans))
     longest = [each for each in np.argsort(-times, kind="stable") if counts[each]][:TOP_KERNELS]
     return tuple(

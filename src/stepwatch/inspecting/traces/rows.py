@@ -13,19 +13,10 @@ from stepwatch.inspecting.traces.spans import Spans
 NO_LINK = -1
 
 
-class StringTable:
-    """Gives each distinct text a number."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-
-    def numbers_of(self, values: Sequence[Hashable]) -> NDArray[np.int64]:
-        known = self._numbers
-        table = {each: known.setdefault(str(each), len(known)) for each in dict.fromkeys(values)}
-        return np.fromiter(map(table.__getitem__, values), np.int64, len(values))
-
-    def texts(self) -> list[str]:
-        return list(self._numbers)
+def numbered(values: Sequence[Hashable], numbers: dict[str, int]) -> NDArray[np.int64]:
+    """Each value's number in `numbers`, to which any new text is added."""
+    table = {each: numbers.setdefault(str(each), len(numbers)) for each in dict.fromkeys(values)}
+    return np.fromiter(map(table.__getitem__, values), np.int64, len(values))
 
 
 @dataclass(frozen=True)
@@ -61,7 +52,7 @@ class Rows:
     def linked_to(self, others: "Rows") -> NDArray[np.bool_]:
         return _among(self.links, others.links[others.links != NO_LINK])
 
-    def beside(self, others: "Rows") -> "Rows":
+    def same_place_as(self, others: "Rows") -> "Rows":
         """The events on a thread or a device that one of the others is on."""
         return self[_among(self.places, others.places)]
 

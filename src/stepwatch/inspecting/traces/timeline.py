@@ -68,7 +68,7 @@ def _rows_of(lanes: Lanes) -> dict[str, dict[str, Spans]]:
             "data": lanes.loader,
         }
     for name, times in lanes.times.items():
-        short = name.split(" (")[0] if len(lanes.times) > 1 else name[:3]
+        short = name.split(" (")[0] if len(lanes.times) > 1 else name.split()[0]  # "GPU 1" or "GPU"
         rows[f"{short} busy"] = {cause: times[cause] for cause in times if cause in BUSY}
         rows["gaps" if len(lanes.times) == 1 else f"{short} gaps"] = {
             cause: times[cause] for cause in times if cause not in BUSY

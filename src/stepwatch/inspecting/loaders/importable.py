@@ -67,7 +67,7 @@ class _NameFinder(pickle.Pickler):
         self.names: dict[tuple[str, str], None] = {}
 
     def reducer_override(self, thing: Any) -> Any:
-        if thing is tuple:
+        if thing is tuple:  # the stand-in, below, for whatever need not be pickled
             return NotImplemented
         if isinstance(thing, type | FunctionType):
             if str(thing.__module__).split(".")[0] not in LIBRARIES or "<" in thing.__qualname__:
