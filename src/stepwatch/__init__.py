@@ -44,11 +44,11 @@ if TYPE_CHECKING:
     from stepwatch.techniques.per_example.api import Gradients as Gradients
     from stepwatch.techniques.per_example.api import clipped_grad_sum as clipped_grad_sum
     from stepwatch.techniques.per_example.api import per_example_grads as per_example_grads
+    from stepwatch.techniques.precision.compare import compare_precision as compare_precision
     from stepwatch.techniques.precision.switch import precision as precision
     from stepwatch.techniques.precision.table import ModeResult as ModeResult
     from stepwatch.techniques.precision.table import PrecisionTable as PrecisionTable
     from stepwatch.techniques.precision.table import Speedup as Speedup
-    from stepwatch.techniques.precision.trial import compare_precision as compare_precision
 
 __version__ = "0.3.0"
 

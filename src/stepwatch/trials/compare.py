@@ -33,40 +33,41 @@ def compare_commands(
             sides[index].timed.append(commands[index].run(limit, protection))
         if evident_fault(*sides):
             break
-    found = judge(sides[0], sides[1], margin)
+    judgement = judge(sides[0], sides[1], margin)
     for side, command in zip(sides, commands, strict=True):
         print(printable(f"{side.name}: {command.shown}"))
-    print(f"\n{display.text_table(_rows(sides, found))}")
-    done = "1 round" if number == 1 else f"{number} rounds"
+    print(f"\n{display.text_table(_rows(sides, judgement))}")
+    done = display.counted(number, "round")
     print(f"{done} of fresh processes in random order, margin {100 * margin:g}%")
-    for notice in [*_notices(sides, found), *_protection_notices(sides)]:
+    for notice in [*_notices(sides, judgement), *_protection_notices(sides)]:
         print(display.wrapped(printable(f"Notice: {notice}")))
-    return found
+    return judgement
 
 
 def _progress(text: str) -> None:
     print(f"stepwatch: {text}", file=sys.stderr, flush=True)
 
 
-def _rows(sides: list[Side], found: Judgement) -> list[list[str]]:
+def _rows(sides: list[Side], judgement: Judgement) -> list[list[str]]:
+    startups = [median(outcome.run.startup_seconds for outcome in side.timed) for side in sides]
     columns = {
         "": [side.name for side in sides],
         "steps": [f"{side.timed[0].run.steps:,}" for side in sides],
-        "start-up": [format_seconds(median(side.startup_times)) for side in sides],
+        "start-up": [format_seconds(seconds) for seconds in startups],
         "per step": [format_seconds(median(side.step_times)) for side in sides],
     }
-    if found.sizes and found.sizes.unit != "steps":
-        sized = zip(found.sizes.amounts, sides, strict=True)
+    if judgement.sizes and judgement.sizes.unit != "steps":
+        sized = zip(judgement.sizes.amounts, sides, strict=True)
         rates = [significant(amount / median(side.step_times)) for amount, side in sized]
-        columns[f"{found.sizes.unit}/s"] = rates
+        columns[f"{judgement.sizes.unit}/s"] = rates
     if all(curve for side in sides for curve in side.loss_curves):
         last = [median(curve[-1] for curve in side.loss_curves) for side in sides]
         columns["last loss"] = [f"{loss:.3g}" for loss in last]
-    if speedup := found.speedup:
+    if speedup := judgement.speedup:
         value = display.format_value(speedup.speedup, speedup.interval, format_ratio)
         columns["speed-up"] = ["", value]
         columns["95% interval"] = ["", display.format_interval(speedup.interval, format_ratio)]
-    columns["verdict"] = ["baseline", found.verdict]
+    columns["verdict"] = ["baseline", judgement.verdict]
     return [[*columns], *map(list, zip(*columns.values(), strict=True))]
 
 
@@ -78,12 +79,12 @@ def _protection_notices(sides: list[Side]) -> list[str]:
     return [f"{side.name}: {notice}" for side in sides for notice in side.timed[-1].notices]
 
 
-def _notices(sides: list[Side], found: Judgement) -> list[str]:
-    if found.fault or not found.sizes:
-        return [found.fault or UNCOUNTED]
+def _notices(sides: list[Side], judgement: Judgement) -> list[str]:
+    if judgement.fault or not judgement.sizes:
+        return [judgement.fault or UNCOUNTED]
     notices = []
-    if (unit := found.sizes.unit) != "steps":
-        sizes = [significant(amount) for amount in found.sizes.amounts]
+    if (unit := judgement.sizes.unit) != "steps":
+        sizes = [significant(amount) for amount in judgement.sizes.amounts]
         notices.append(
             f"A step has {sizes[0]} {unit} in A and {sizes[1]} in B, so the verdict is on {unit} a "
             "second. Check that B still learns as much from them."
@@ -93,6 +94,6 @@ def _notices(sides: list[Side], found: Judgement) -> list[str]:
         notices.append(f"A trains {first:,} weights on a rank, and B {second:,}.")
     elif not first:
         notices.append("Neither command's weights get a gradient and change.")
-    if found.verdict == "inconclusive":
+    if judgement.verdict == "inconclusive":
         notices.append("For a verdict, raise --rounds, or let each run take more steps.")
     return notices

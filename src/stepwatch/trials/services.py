@@ -62,15 +62,11 @@ def refuse_unwatched_steps(watched_steps: Callable[[], int]) -> None:
 def _announce_caches(_: ModuleType) -> None:
     with contextlib.suppress(FileNotFoundError):  # The current folder has been deleted.
         for cache in caches.shared_caches(os.getcwd()):
-            _tell("cache", cache)
-
-
-def _tell(*event: str) -> None:
-    journal.append(FOLDER, *event)
+            journal.append(FOLDER, "shared cache", cache)
 
 
 def _refuse(what: str) -> NoReturn:
-    _tell("refuse", what)
+    journal.append(FOLDER, "refuse", what)
     raise PermissionError(f"A trial may not go on, since the script {what}.")
 
 

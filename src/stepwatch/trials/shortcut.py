@@ -48,7 +48,7 @@ class _Open:
 
     def __call__(self, file: Any, mode: Any = "r", *arguments: Any, **options: Any) -> Any:
         is_path = isinstance(file, str | os.PathLike)
-        if is_path and mode in ("r", "rb", "rt") and len(arguments) < 6:
+        if is_path and mode in ("r", "rb", "rt") and len(arguments) < 6:  # A sixth is an opener.
             options.setdefault("opener", self._open_to_read)
         return self.__wrapped__(file, mode, *arguments, **options)
 

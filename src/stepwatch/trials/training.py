@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from stepwatch.profiler.collect.process import WatchedProcess
 
 VARIABLE, COUNTING = "STEPWATCH_TRAINING", "STEPWATCH_COUNT_WORK"
-MAX_LOSSES = 2000  # The first steps' losses are kept, and the latest step's.
+MAX_LOSSES = 2000  # The first steps' losses are kept, and the latest two steps'.
 COMPARED_WEIGHTS = 256  # of each parameter
 
 
@@ -42,12 +42,12 @@ class _Follower:
     def __init__(self, process: "WatchedProcess", folder: str, count_work: bool) -> None:
         self._watcher, self._folder, self._count_work = process.watcher, folder, count_work
         self._losses: dict[int, list[Any]] = defaultdict(list)  # by step
-        self._unscaled: Any = None
+        self._unscaled_loss: Any = None
         self._optimizers: dict[int, Any] = {}
-        self._first_weights: dict[Any, Any] = {}
-        self._last_gradient: dict[Any, int] = {}  # the step in which each parameter last had one
-        self._gradients: dict[Any, Any] = {}
-        self._last_backward = -2  # the step of the latest backward pass
+        self._first_fingerprints: dict[Any, object] = {}
+        self._last_gradient_step: dict[Any, int] = {}  # by parameter
+        self._grad_fingerprints: dict[Any, Any] = {}
+        self._last_backward_step = -2  # So far back that step 0 does not count as following it.
         self._counter: Any = None
         self._torch: Any = None
 
@@ -64,7 +64,7 @@ class _Follower:
 
         @functools.wraps(scale)
         def noting_scale(scaler: Any, outputs: Any) -> Any:
-            self._unscaled = outputs  # The scale changes, which would look like a change in loss.
+            self._unscaled_loss = outputs  # A change of scale must not look like one of the loss.
             return scale(scaler, outputs)
 
         from stepwatch._torch.steps import never_compiled
@@ -78,12 +78,12 @@ class _Follower:
             self._counter = WorkCounter(lambda: self._watcher.record.steps)
 
     def _note_loss(self, tensors: Any) -> None:
-        loss = tensors if self._unscaled is None else self._unscaled
-        self._unscaled = None
+        loss = tensors if self._unscaled_loss is None else self._unscaled_loss
+        self._unscaled_loss = None
         loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
         if not self._torch.is_tensor(loss) or _is_capturing(self._torch):
             return
-        self._last_backward = step = self._watcher.record.steps
+        self._last_backward_step = step = self._watcher.record.steps
         if self._counter:
             self._counter.note_backward(loss)
         if loss.numel() != 1:
@@ -100,21 +100,21 @@ class _Follower:
             return
         parameters, step = _parameters_of(optimizer), self._watcher.record.steps
         for parameter in parameters:
-            if parameter not in self._first_weights:
-                self._first_weights[parameter] = _fingerprint(parameter)
+            if parameter not in self._first_fingerprints:
+                self._first_fingerprints[parameter] = _fingerprint(parameter)
         with_gradient = [parameter for parameter in parameters if parameter.grad is not None]
-        had_backward = self._last_backward >= step - 1
+        had_backward = self._last_backward_step >= step - 1
         if not had_backward:
             self._counter.note_step_without_backward()
         if not with_gradient and had_backward:  # This optimizer keeps the gradients to itself.
-            self._last_gradient |= dict.fromkeys(parameters, step)
+            self._last_gradient_step |= dict.fromkeys(parameters, step)
         for parameter in with_gradient:
             # With no backward pass, a gradient is either left over, or made in some other way.
             gradient = None if had_backward else _fingerprint(parameter.grad)
-            is_new = had_backward or gradient != self._gradients.get(parameter, gradient)
-            self._gradients[parameter] = gradient
+            is_new = had_backward or gradient != self._grad_fingerprints.get(parameter, gradient)
+            self._grad_fingerprints[parameter] = gradient
             if is_new and _local(parameter.grad).any():
-                self._last_gradient[parameter] = step
+                self._last_gradient_step[parameter] = step
 
     def save(self) -> None:
         steps = self._watcher.record.steps
@@ -134,8 +134,8 @@ class _Follower:
         Path(self._folder, f"{os.getpid()}.training").write_bytes(pickle.dumps(found))
 
     def _is_trained(self, parameter: Any, steps: int) -> bool:
-        has_gradient = self._last_gradient.get(parameter, 0) > steps / 2
-        return has_gradient and bool(_fingerprint(parameter) != self._first_weights[parameter])
+        has_gradient = self._last_gradient_step.get(parameter, 0) > steps / 2
+        return has_gradient and _fingerprint(parameter) != self._first_fingerprints[parameter]
 
 
 def _parameters_of(optimizer: Any) -> list[Any]:
@@ -157,7 +157,7 @@ def _local(tensor: Any) -> Any:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
-def _fingerprint(parameter: Any) -> Any:
+def _fingerprint(tensor: Any) -> tuple[list[float], float]:
     """A sample of a tensor's values, and their sum, which catches a few changed embeddings."""
-    values = _local(parameter).flatten()
+    values = _local(tensor).flatten()
     return values[:: max(len(values) // COMPARED_WEIGHTS, 1)].tolist(), values.sum().item()

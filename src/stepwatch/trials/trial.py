@@ -24,11 +24,9 @@ MIN_REPORTED_COST = 0.05  # the share of the time for which file calls waited
 class Unprotected:
     """Starts a script as it is. If this process is itself in a trial, that trial protects it."""
 
-    @contextlib.contextmanager
-    def start(self, command: list[str], own_folder: str, **options: Any) -> Iterator[Child]:
+    def start(self, command: list[str], own_folder: str, **options: Any) -> Child:
         """Start the command, with `Popen`'s options. It leaves its results in `own_folder`."""
-        with Child(command, **options) as child:
-            yield child
+        return Child(command, **options)
 
     def check(self) -> None:
         """Raise a ValueError if the script has tried something that could not be protected."""
@@ -46,12 +44,11 @@ class Protected:
     @contextlib.contextmanager
     def start(self, command: list[str], own_folder: str, **options: Any) -> Iterator[Child]:
         with contextlib.ExitStack() as running:
-            sandbox = running.enter_context(_sandbox_in(options.get("cwd", ".")))
-            self._sandbox = sandbox
+            self._sandbox = sandbox = running.enter_context(_sandbox_in(options.get("cwd", ".")))
             sandbox.unprotect(own_folder)
             options["env"] = with_startup(options["env"] | sandbox.variables)
             try:
-                child = running.enter_context(Child(command, sandbox.enter, **options))
+                child = running.enter_context(Child(command, sandbox.confine_child, **options))
             except subprocess.SubprocessError:
                 raise _unavailable() from None
             yield child
@@ -64,18 +61,6 @@ class Protected:
             )
 
     def notices(self, record: Record) -> list[str]:
-        return [*self._change_notices(), *self._cost_notices(record)]
-
-    def _cost_notices(self, record: Record) -> list[str]:
-        waited = self._sandbox.waited_between(record.started_at, record.started_at + record.seconds)
-        if record.seconds < 1 or waited < MIN_REPORTED_COST * record.seconds:
-            return []
-        return [
-            f"File calls waited for the trial's protection for {waited / record.seconds:.0%} of "
-            "the time, so work on files looks slower than it is. A whole run has no such cost."
-        ]
-
-    def _change_notices(self) -> list[str]:
         notices = []
         if discarded := self._sandbox.discarded():
             notices.append(
@@ -83,6 +68,13 @@ class Protected:
             )
         if cached := self._sandbox.cached():
             notices.append(f"What it added to your caches stays: {self._name_a_few(cached)}.")
+        waited = self._sandbox.waited_between(record.started_at, record.started_at + record.seconds)
+        if record.seconds >= 1 and waited >= MIN_REPORTED_COST * record.seconds:
+            notices.append(
+                f"File calls waited for the trial's protection for {waited / record.seconds:.0%} "
+                "of the time, so work on files looks slower than it is. "
+                "A whole run has no such cost."
+            )
         return notices
 
     def _name_a_few(self, paths: list[str]) -> str:

@@ -35,10 +35,6 @@ class Side:
         return min(rank.idle_optimizers for rank in self.counted.ranks)
 
     @property
-    def startup_times(self) -> list[float]:
-        return [outcome.run.startup_seconds for outcome in self.timed]
-
-    @property
     def step_times(self) -> list[float]:
         return [outcome.run.step_seconds or 0 for outcome in self.timed]
 
@@ -62,8 +58,8 @@ def judge(first: Side, second: Side, margin: float) -> Judgement:
     """Compare the sides' time for the same work, provided that both of them train."""
     sizes = step_sizes(first.counted.ranks, second.counted.ranks)
     ratio = sizes.amounts[1] / sizes.amounts[0] if sizes else 1
-    fault = evident_fault(first, second)
-    fault = fault or _stalled(second, first, ratio) or _stalled(first, second, 1 / ratio)
+    fault = evident_fault(first, second) or _learning_fault(second, first, ratio)
+    fault = fault or _learning_fault(first, second, 1 / ratio)
     if fault or sizes is None:
         return Judgement(sizes, fault)
     first_times = [seconds / sizes.amounts[0] for seconds in first.step_times]
@@ -114,10 +110,8 @@ def _quit_early(own: Outcome, other: Outcome, size_ratio: float) -> bool:
     return (own.run.steps + 1) * size_ratio < enough * other.run.steps
 
 
-def _stalled(side: Side, other: Side, size_ratio: float) -> str | None:
-    """Say so if `side` does not learn where `other` does. Accumulation scales a loss, so only
-    its relative change counts.
-    """
+def _learning_fault(side: Side, other: Side, size_ratio: float) -> str | None:
+    """Say how `side` fails to learn where `other` does, or return None if it does not fail."""
     curves = side.loss_curves + other.loss_curves
     steps = min(map(len, curves))
     # The other side is given no more steps than this one, and no more data.
@@ -127,7 +121,7 @@ def _stalled(side: Side, other: Side, size_ratio: float) -> str | None:
         return None
     fall, error = _fall_of(side, steps)
     others_fall, others_error = _fall_of(other, others_steps)
-    if fall < 1 - BLOWN_UP and others_fall > -CLEAR_FALL - 2 * others_error:
+    if 1 - fall > BLOWN_UP and others_fall > -CLEAR_FALL - 2 * others_error:
         return f"{side.name} does not train: its loss grows, and {other.name}'s does not."
     is_learning = others_fall > max(CLEAR_FALL, STANDARD_ERRORS * others_error)
     if is_learning and fall + 2 * error < STALLED * others_fall:
@@ -140,6 +134,7 @@ def _stalled(side: Side, other: Side, size_ratio: float) -> str | None:
 
 def _fall_of(side: Side, steps: int) -> tuple[float, float]:
     """The loss's relative fall from the first quarter of the steps to the last, and its error."""
+    # Accumulation scales a loss, so only its relative change can be compared.
     falls, errors = [], []
     for curve in side.loss_curves:
         finite = [loss for loss in curve[:steps] if math.isfinite(loss)]

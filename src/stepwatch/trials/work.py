@@ -44,7 +44,7 @@ def step_sizes(first: list[Training], second: list[Training]) -> StepSizes | Non
         return _amount_of(first, name), _amount_of(second, name)
 
     samples, tokens, loaded = both("samples"), both("tokens"), both("loaded_samples")
-    inputs, outputs, graphs = both("input_values"), both("output_values"), both("graph_values")
+    inputs, outputs, in_graph = both("input_values"), both("output_values"), both("graph_values")
     has_several_modules = any(work.modules > 1 for rank in first + second for work in rank.work)
     if _are_known(tokens):
         return SAME if _match(tokens) and _match(samples) else _sizes("tokens", tokens)
@@ -62,8 +62,8 @@ def step_sizes(first: list[Training], second: list[Training]) -> StepSizes | Non
     if _are_known(loaded):
         return SAME if _match(loaded) else _sizes("samples", loaded)
     neither_trains = not any(rank.trained_weights for rank in first + second)
-    is_nothing_seen = not any(amount.mean for amount in (*samples, *graphs))
-    return SAME if _match(graphs) or (is_nothing_seen and neither_trains) else None
+    is_nothing_seen = not any(amount.mean for amount in (*samples, *in_graph))
+    return SAME if _match(in_graph) or (is_nothing_seen and neither_trains) else None
 
 
 def _amount_of(ranks: list[Training], name: str) -> Amount:

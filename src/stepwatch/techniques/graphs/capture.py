@@ -73,7 +73,7 @@ class Capture:
                 self._assigned.append(slot)
         self.follows_eager_call = False
         # The graph holds only addresses, so the memory behind them has to be kept alive.
-        self._memory = [
+        self._kept_alive = [
             tensor.untyped_storage() if tensor.layout == torch.strided else tensor
             for tensor in rehearsal.existing.values()
         ]

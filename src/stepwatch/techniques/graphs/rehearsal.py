@@ -24,8 +24,8 @@ class Operation:
     name: str
     constants: str
     shapes: tuple[torch.Size, ...]
-    places: tuple[tuple[int, int] | None, ...]
-    lines: tuple[Line, Line | None]
+    places: tuple[tuple[int, int] | None, ...]  # a storage, and an offset in it
+    lines: tuple[Line, Line | None]  # to quote in an error
 
 
 class Undo:

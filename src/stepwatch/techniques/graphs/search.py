@@ -27,7 +27,7 @@ MOST_NAMED_VALUES = 16
 # Checking more than these would add milliseconds to each replay.
 MOST_VALUES = 1_000_000
 MOST_OBJECTS = 10_000
-WHOLE = object()  # the key of the slot that is for a container as a whole
+WHOLE = object()  # the key of a slot that is for its holder as a whole, and for no entry
 
 
 def reachable_from(
@@ -108,10 +108,10 @@ class _Search:
         elif isinstance(thing, nn.Module):
             self.visit_layer(thing, name)
         elif isinstance(thing, LRScheduler):  # It may advance between replays, but not in the step.
-            slot = self.add(thing, None, attribute_slot(thing, "last_epoch", name))
+            slot = self.add(thing, WHOLE, attribute_slot(thing, "last_epoch", name))
             slot.needs_guard = lambda: False
         elif isinstance(thing, itertools.count):  # likewise
-            self.add(thing, None, Slot(name, thing.__repr__, needs_guard=lambda: False))
+            self.add(thing, WHOLE, Slot(name, thing.__repr__, needs_guard=lambda: False))
         elif (hasattr(thing, "__dict__") or hasattr(thing, "__slots__")) and not _is_library(thing):
             self.visit_attributes(thing, name, self._mentions)
 
@@ -166,7 +166,7 @@ class _Search:
             self.add_entry(function.__globals__, name, name)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             write = partial(setattr, cell, "cell_contents")
-            self.add(cell, None, Slot(name, partial(_cell_contents, cell), write))
+            self.add(cell, WHOLE, Slot(name, partial(_cell_contents, cell), write))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self.visit(default, "a default argument")
 
@@ -210,8 +210,8 @@ class _Search:
         # load_state_dict replaces the whole state, so its entries need no guards of their own.
         self._seen[id(state)] = state
         self.add_entry(vars(optimizer), "state", f"{name}'s state")
-        self.add(groups, None, Slot(f"{name}'s number of groups", groups.__len__))
-        self.add(state, None, Slot(f"{name}'s number of states", state.__len__))
+        self.add(groups, "length", Slot(f"{name}'s number of groups", groups.__len__))
+        self.add(state, "length", Slot(f"{name}'s number of states", state.__len__))
         for group in groups:
             for key in sorted(group.keys() - {"params", "param_names"}):
                 self.add_entry(group, key, f"{name}'s {key}")

@@ -34,7 +34,7 @@ class Call:
         """`layers` begins with the model. With no `layout`, the inputs are all of its arguments."""
         self.model, self.layers, self._layout = layers[0], layers, layout
         self.count, self.selection, self.notes = count, selection, notes
-        self.rows = rows_of(inputs)
+        self.batch_size = batch_size_of(inputs)
         self.input_is_batch = [self.is_batch(tensor) for tensor in inputs]
         self.slots = slots_of(layers)
         self.output_layout: Layout | None = None  # None where the model returns one tensor
@@ -46,7 +46,7 @@ class Call:
             self._autocast = dtype, torch.is_autocast_enabled(self._device)
 
     def is_batch(self, tensor: Tensor) -> bool:
-        return tensor.ndim > 0 and tensor.shape[0] == self.rows
+        return tensor.ndim > 0 and tensor.shape[0] == self.batch_size
 
     def run(self, inputs: Sequence[Tensor]) -> Any:
         """Call the model on these inputs, with autocast as it was for the original call."""
@@ -118,7 +118,7 @@ class TwoPasses(torch.autograd.Function):
         return None, *source_grads
 
 
-def rows_of(inputs: Sequence[Tensor]) -> int:
+def batch_size_of(inputs: Sequence[Tensor]) -> int:
     for tensor in inputs:
         if tensor.ndim:
             return tensor.shape[0]
@@ -161,9 +161,10 @@ def _second_pass(call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.set_grad_enabled(True):
             return _outputs_in(call.run(inputs))[0]
     except (RuntimeError, AssertionError, IndexError) as error:
+        size = call.batch_size
         error.add_note(
-            f"This is mining's second pass, on {call.count} of the {call.rows} rows. Every input "
-            f"whose first dimension is {call.rows} was cut down, and the others were passed whole."
+            f"This is mining's second pass, on {call.count} of the {size} rows. Every input "
+            f"whose first dimension is {size} was cut down, and the others were passed whole."
         )
         raise
 
@@ -206,7 +207,7 @@ def _check_grads(call: Call, grads: Sequence[Tensor]) -> None:
         if not call.is_batch(grad):
             raise ValueError(
                 f"The loss uses an output of shape {tuple(grad.shape)}, but the batch has "
-                f"{call.rows} rows. Mining needs a row of output for each row of the first input. "
-                "Take the loss outside the model, from its logits, and put the samples along "
-                "dimension 0."
+                f"{call.batch_size} rows. Mining needs a row of output for each row of the first "
+                "input. Take the loss outside the model, from its logits, and put the samples "
+                "along dimension 0."
             )

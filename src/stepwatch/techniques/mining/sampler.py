@@ -42,7 +42,7 @@ class HardSampleSampler(OwnState):
     """
 
     _version = 2  # of the state_dict, which carries it in its metadata
-    SAVED = MappingProxyType({"scores": 1, "hardest": 1, "chances": 2, "age": 2})
+    SAVED = MappingProxyType({"scores": 1, "hardest": 1, "chances": 2, "age": 2})  # since version
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class HardSampleSampler(OwnState):
         self.floor = float(floor)
         self.scores = torch.full((self.size,), math.inf, dtype=torch.float32, device=device)
         self.hardest = self.scores.new_full((), TINY)
-        # For a large dataset on a CPU: the last chances, and the examples drawn or scored since.
+        # For a large dataset on a CPU: the last chances, and their age in examples drawn or scored.
         self.chances = self.scores.new_ones(self.size if self.size > LARGE else 0)
         self.age = self.scores.new_full((), math.inf)
         self._drawn_by: Proportional | None = None
@@ -79,10 +79,10 @@ class HardSampleSampler(OwnState):
                 self.chances, self._drawn_by = self._fresh_chances(), None
                 self.age.zero_()
             self.age += self.batch_size
-            chances = self._drawn_by = self._drawn_by or Proportional(self.chances)
+            distribution = self._drawn_by = self._drawn_by or Proportional(self.chances)
         else:
-            chances = Proportional(self._fresh_chances())
-        indices, weights = chances.draw(self.batch_size)
+            distribution = Proportional(self._fresh_chances())
+        indices, weights = distribution.draw(self.batch_size)
         return indices, (weights * (self.batch_size / self.size)).float()
 
     def loader(self, dataset: Any, **options: Any) -> DataLoader[Any]:

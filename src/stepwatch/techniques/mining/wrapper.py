@@ -10,7 +10,7 @@ from stepwatch._core.arguments import is_number
 from stepwatch._torch import modules
 from stepwatch._torch.trees import taken_apart
 from stepwatch.techniques.mining import refusals
-from stepwatch.techniques.mining.passes import Call, TwoPasses, rows_of
+from stepwatch.techniques.mining.passes import Call, TwoPasses, batch_size_of
 from stepwatch.techniques.mining.selection import SELECTIONS
 from stepwatch.techniques.mining.verification import Notes
 
@@ -78,9 +78,9 @@ class Mined(modules.Transparent):
             inputs, layout = list(args), None  # The usual case, and quicker than taking apart.
         else:
             inputs, layout = taken_apart((args, kwargs))
-        rows = rows_of(inputs)
-        count = max(1, math.ceil(round(self.fraction * rows, 6)))  # 0.07 × 100 is a little over 7.
-        if count >= rows:
+        size = batch_size_of(inputs)
+        count = max(1, math.ceil(round(self.fraction * size, 6)))  # 0.07 × 100 is a little over 7.
+        if count >= size:
             return model(*args, **kwargs)
 
         refusals.check_no_cache(model)

@@ -88,10 +88,11 @@ def per_example_grads(
     done = 0
     for count, uses in chunks:
         for name, parameter in job.parameters.items():
-            found = uses.pop(name, [])
+            own_uses = uses.pop(name, [])
             with without_autocast():
-                piece = build(found) if found else parameter.new_zeros(())
-            if count == job.size and Factors in map(type, found):  # It is new, so needs no copy.
+                piece = build(own_uses) if own_uses else parameter.new_zeros(())
+            is_fresh_tensor = Factors in map(type, own_uses)
+            if count == job.size and is_fresh_tensor:
                 gradients[name] = piece.to(parameter.dtype).contiguous()
                 continue
             if name not in gradients:
@@ -167,7 +168,7 @@ def _check_free_memory(job: Job) -> None:
 
 def _warn_if_not_finite(summaries: Tensor) -> bool:
     """Name each example whose gradient's norm or mean is not finite. Return whether any is."""
-    if math.isfinite(abs(summaries.sum().item())):
+    if math.isfinite(abs(summaries.sum().item())):  # A mean may be complex.
         return False
     rows = (~summaries.isfinite()).nonzero().flatten().tolist()
     listed = ", ".join(map(str, rows if len(rows) <= 10 else [*rows[:10], "..."]))

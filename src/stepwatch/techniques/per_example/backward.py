@@ -57,12 +57,12 @@ def gradients_of(
     job: Job, recording: Recording, grads: Grads, layouts: Layouts, budget: int
 ) -> Iterator[Chunk]:
     """Apply each tap's formulas to its input and output gradient. This uses up the recording."""
-    step = max(1, min(job.size, budget // max(1, _bytes_to_build(job, recording))))
+    chunk_size = max(1, min(job.size, budget // max(1, _bytes_to_build(job, recording))))
     tapped = list(zip(recording.taps, grads, layouts, strict=True))
     recording.taps.clear()
     grads.clear()
-    for start in range(0, job.size, step):
-        count = min(step, job.size - start)
+    for start in range(0, job.size, chunk_size):
+        count = min(chunk_size, job.size - start)
         uses: dict[str, list[Use]] = defaultdict(list)
         computed: dict[Tensor, list[Use]] = defaultdict(list)  # weights that are no parameters
         # In the last chunk, let go of each layer's tensors as soon as they have been used.
@@ -75,8 +75,8 @@ def gradients_of(
             if is_interleaved:
                 rows, grad = deinterleave(rows, job.size), deinterleave(grad, job.size)
             if count < job.size:
-                each = len(rows) // job.size
-                chunk = slice(start * each, (start + count) * each)
+                rows_each = len(rows) // job.size
+                chunk = slice(start * rows_each, (start + count) * rows_each)
                 rows, grad = rows[chunk], grad[chunk]
             if rows.dtype in NARROW or grad.dtype in NARROW:
                 rows, grad = widened(rows), widened(grad)

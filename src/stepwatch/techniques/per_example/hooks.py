@@ -1,4 +1,4 @@
-"""The one-pass method: record a forward pass, run one backward pass, and pair the two up."""
+"""The "hooks" method, which taps functions and sets no hook: one forward and one backward pass."""
 
 from collections.abc import Iterator
 
@@ -14,15 +14,15 @@ from stepwatch.techniques.per_example.recorder import Recording
 
 def by_hooks(job: Job, findings: Findings, budget: int) -> Iterator[Chunk]:
     """Return the job's gradients, building no more than `budget` bytes of them at a time."""
-    guess = job.shapes not in findings.shapes_without_guess
+    guess_by_size = job.shapes not in findings.shapes_without_guess
     try:
-        recording, grads, layouts = _forward_and_backward(job, findings, guess)
+        recording, grads, layouts = _forward_and_backward(job, findings, guess_by_size)
     except NotCovered as error:
-        if not error.lasting or not guess:
+        if not error.lasting or not guess_by_size:
             raise
-        # The guess is wrong for a table of positions by positions, if there are as many examples.
+        # A (positions, positions) table passes for batch data, if there are as many examples.
         try:
-            recording, grads, layouts = _forward_and_backward(job, findings, guess=False)
+            recording, grads, layouts = _forward_and_backward(job, findings, guess_by_size=False)
         except NotCovered as second_error:
             raise (error if second_error.lasting else second_error) from None
         findings.shapes_without_guess.add(job.shapes)
@@ -30,14 +30,15 @@ def by_hooks(job: Job, findings: Findings, budget: int) -> Iterator[Chunk]:
 
 
 def _forward_and_backward(
-    job: Job, findings: Findings, guess: bool
+    job: Job, findings: Findings, guess_by_size: bool
 ) -> tuple[Recording, Grads, Layouts]:
     with job.borrowed():
-        recording = Recording(job, guess, share_inputs=not findings.writes_to_inputs)
+        recording = Recording(job, guess_by_size, share_inputs=not findings.writes_to_inputs)
         layouts = findings.layouts.get(recording.key)
         if layouts is not None and not recording.steering.is_unpredictable:
-            grads = output_grads(job, recording, retain_graph=None in layouts)
-            if None not in layouts or not _needs_unknown_layout(grads, layouts):
+            may_need_probe = None in layouts
+            grads = output_grads(job, recording, retain_graph=may_need_probe)
+            if not (may_need_probe and _needs_unknown_layout(grads, layouts)):
                 return recording, grads, layouts
         layouts = probe_recording(job, recording, findings)
         return recording, output_grads(job, recording), layouts

@@ -19,7 +19,7 @@ from stepwatch.techniques.per_example.factors import Factors, Use
 #: Takes the output gradient's rows, the input's rows and the number of examples. A tensor that it
 #: returns may still have several rows for each example, and pixels, which the caller sums over.
 Formula = Callable[[Tensor, Tensor, int], Use]
-ADDED = None  # The formula of a bias, whose gradient is the output's own.
+ADDED = None  # In place of a formula, for a bias: its gradient is the output's own.
 Sizes = int | Sequence[int]
 TRANSPOSES = ("PermuteBackward0", "TBackward0", "TransposeBackward0")
 

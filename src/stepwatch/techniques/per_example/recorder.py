@@ -42,7 +42,7 @@ class Recording(TorchFunctionMode):
 
     It sorts tensors into those that come from the batch, and those that come from parameters and
     constants alone. That is only a guide to where to tap, since the probes check the result. With
-    `guess`, a constant with as many rows as the batch counts as part of it, as a state of zeros is.
+    `guess_by_size`, a constant with a row for each example, such as a zero state, counts as batch.
 
     Attributes:
         path: The functions that were called, which tells one way through the model from another.
@@ -50,11 +50,11 @@ class Recording(TorchFunctionMode):
         has_hidden_use: Whether a parameter was used with gradients off, as in a checkpoint.
     """
 
-    def __init__(self, job: Job, guess: bool, share_inputs: bool = False) -> None:
+    def __init__(self, job: Job, guess_by_size: bool, share_inputs: bool = False) -> None:
         self.taps: list[Tap] = []
         self.stand_ins: list[Tensor] = []
         self.steering = Steering(job.size)
-        self.has_hidden_use, self.guess = False, guess
+        self.has_hidden_use, self.guess_by_size = False, guess_by_size
         self._size, self._is_own_loss = job.size, job.loss_fn is None
         self._calls: list[object] = []
         # Covered layers only read their input, so its copy can wait until another call needs it.
@@ -72,7 +72,7 @@ class Recording(TorchFunctionMode):
 
         self.losses = job.losses(self, batch)
         self.path = tuple(self._calls)
-        # Where a dimension is 1, two orders of the rows can coincide that otherwise differ.
+        # The key holds sizes, since two orders of the rows can coincide where a dimension is 1.
         sizes: list[object] = []
         for shape in job.shapes:
             sizes.append(shape[1:])
@@ -128,7 +128,7 @@ class Recording(TorchFunctionMode):
         for value in values:
             if isinstance(value, Tensor):
                 from_batch[id(value)] = has_batch or (
-                    self.guess
+                    self.guess_by_size
                     and not value.requires_grad
                     and value.ndim > 1
                     and value.shape[0] == self._size
@@ -165,7 +165,7 @@ class Recording(TorchFunctionMode):
         tap.weights, tap.version = trainable, version_of(tap.rows)
         tap.edge = GradientEdge(output.grad_fn, output.output_nr)  # type: ignore[arg-type]
         self.taps.append(tap)
-        self._calls.append(Tap)
+        self._calls.append("<tap>")
         return output if tap.output_shape is None else output.view(tap.output_shape)
 
     # The rest covers weights that are broadcast over the batch, and not passed to a layer.
@@ -188,14 +188,14 @@ class Recording(TorchFunctionMode):
         # A tensor with no dimensions follows other rules for the dtype of the result.
         if weight.ndim > batch.ndim or (weight.ndim == 0 and weight.dtype != batch.dtype):
             return None
-        spread = self._spread(weight, batch.shape)
-        return None if spread is None else func(*args[:place], spread, *args[place + 1 :], **kwargs)
+        by_row = self._expand_by_row(weight, batch.shape)
+        return None if by_row is None else func(*args[:place], by_row, *args[place + 1 :], **kwargs)
 
     def _tap_attention(
         self, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor | None:
         """Cover a learnt bias for each pair of positions, which all the examples share."""
-        bias = self._spread(attn_mask, query.shape) if self._is_weight(attn_mask) else None
+        bias = self._expand_by_row(attn_mask, query.shape) if self._is_weight(attn_mask) else None
         if bias is None:
             return None
         return F.scaled_dot_product_attention(query, key, value, bias, *args, **kwargs)
@@ -204,14 +204,14 @@ class Recording(TorchFunctionMode):
         """Cover a weight that is expanded or repeated over the batch, such as a class token."""
         own_shape = (1,) * (copies.ndim - weight.ndim) + weight.shape
         if all(own in (1, size) for own, size in zip(own_shape, copies.shape, strict=True)):
-            spread = self._spread(weight, copies.shape)
-            return None if spread is None else spread.expand_as(copies).clone()
+            by_row = self._expand_by_row(weight, copies.shape)
+            return None if by_row is None else by_row.expand_as(copies).clone()
         if copies.shape != (self._size * own_shape[0], *own_shape[1:]):
             return None
-        spread = self._spread(weight, (self._size, *own_shape))  # whole copies, one below another
-        return None if spread is None else spread.reshape(copies.shape)
+        by_row = self._expand_by_row(weight, (self._size, *own_shape))  # whole copies, stacked
+        return None if by_row is None else by_row.reshape(copies.shape)
 
-    def _spread(self, weight: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    def _expand_by_row(self, weight: Tensor, shape: tuple[int, ...]) -> Tensor | None:
         """Expand a weight along the batch's axis of `shape`, so each row gets its own gradient."""
         sizes = [1] * (len(shape) - weight.ndim) + list(weight.shape)
         axes = [axis for axis, size in enumerate(shape) if sizes[axis] == 1 and size == self._size]
@@ -224,6 +224,6 @@ class Recording(TorchFunctionMode):
         def as_rows(grads: Tensor) -> Tensor:
             return grads.movedim(axis, 0).reshape(row_count, *weight.shape)
 
-        self._calls.append(axis)
+        self._calls.append(axis)  # Along another axis, it is another path.
         rows, run = torch.empty(row_count, 0), methodcaller("expand", sizes)
         return self._run_tapped(Tap(rows, [(weight, ADDED)], run, as_rows), may_return_view=True)

@@ -1,7 +1,7 @@
 """Notices values that may change, from one step to the next, which row belongs to which example.
 
-The row probe costs two more backward passes, so its answer is kept. That is sound for a later call
-that runs the same functions on the same shapes, provided that no value steers them differently.
+The row probe, in `probes.hooks`, costs two more backward passes, so its answer is kept. That is
+sound for a later call with the same functions and shapes, unless a value steers them differently.
 A value can steer by being read into Python, by being an index, or by weighting rows that have been
 moved or mixed. Each call that allows one of those is:
 

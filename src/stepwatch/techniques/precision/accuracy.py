@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -68,19 +69,11 @@ def examine_mode(step: Step, mode: str, reference: Values, group: RankGroup) -> 
             raise  # No autocast was involved, so the fault is the model's own.
         summary = str(error).partition("\n")[0]
         return ModeResult(support, problem=f"{type(error).__name__}: {summary}")
+    result = partial(ModeResult, support, activation_memory=memory, loss_scale=loss_scale)
     if outputs_overflow or gradients_overflow:
-        problem, output_error, gradient_error = "overflow", math.inf, math.inf
-    else:
-        problem, output_error = None, _output_error(found, reference)
-        gradient_error = relative_error(found.gradients, reference.gradients)
-    return ModeResult(
-        support,
-        problem,
-        activation_memory=memory,
-        output_error=output_error,
-        gradient_error=gradient_error,
-        loss_scale=loss_scale,
-    )
+        return result(problem="overflow", output_error=math.inf, gradient_error=math.inf)
+    gradient_error = relative_error(found.gradients, reference.gradients)
+    return result(output_error=_output_error(found, reference), gradient_error=gradient_error)
 
 
 def _all_finite(tensors: Sequence[Tensor]) -> bool:

@@ -18,28 +18,26 @@ NO_TENSOR_CORES = re.compile(r"GTX 16|\bT\d{3,4}\b|\bMX ?[45]50\b|CMP 30HX")
 CPU_FLAGS = {"fp16": {"amx_fp16", "asimdhp"}, "bf16": {"amx_bf16", "avx512_bf16", "bf16"}}
 
 
-def support_of(format: str, device: torch.device) -> Support:
-    """Return how `device` runs matmuls in "fp32", "tf32", "fp16" or "bf16"."""
-    if format not in TENSOR_CORES:
+def support_of(mode: str, device: torch.device) -> Support:
+    """Return how `device` runs a precision mode's matmuls. Float32 is native everywhere."""
+    if mode not in TENSOR_CORES:
         return "native"
     if device.type == "cuda" and not torch.version.hip:
         # Not torch.cuda.is_bf16_supported(), which counts emulation.
         has_cores = not NO_TENSOR_CORES.search(torch.cuda.get_device_name(device))
-        if has_cores and torch.cuda.get_device_capability(device) >= TENSOR_CORES[format]:
+        if has_cores and torch.cuda.get_device_capability(device) >= TENSOR_CORES[mode]:
             return "native"
-        return "no effect here" if format == "tf32" else "emulated"
-    if format == "tf32":
+        return "no effect here" if mode == "tf32" else "emulated"
+    if mode == "tf32":
         return "unknown" if device.type == "cuda" else "no effect here"
     if device.type != "cpu" or not _cpu_flags():
         return "unknown"
-    return "native" if CPU_FLAGS[format] & _cpu_flags() else "emulated"
+    return "native" if CPU_FLAGS[mode] & _cpu_flags() else "emulated"
 
 
 @cache
 def _cpu_flags() -> frozenset[str]:
     with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            name, _, flags = line.partition(":")
-            if name.strip() in ("flags", "Features"):
-                return frozenset(flags.split())
+        if line := re.search(r"(?m)^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text()):
+            return frozenset(line[1].split())
     return frozenset()

@@ -22,15 +22,16 @@ from stepwatch.trials.protection.view import Entry, View, existing, exists, fail
 READING = {"stat", "access", "readlink", "list_folder", "execute", "read_attributes"}
 PER_PROCESS = ("/proc/", "/dev/")
 CREAT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-# The sizes of the structures that the stat calls fill, and where a plain one has its mtime.
+# The sizes of what statx, statfs and stat (by processor) fill, and where stat puts the mtime.
 STATX_SIZE, STATFS_SIZE, STAT_SIZES, MTIME_AT = 256, 120, (144, 128), 88
+TIMES_SIZE, MAX_ADDRESS_SIZE = 32, 128  # utimensat's two timestamps, and a socket's address
 
 
 class Answers:
     """Has a method for each `action` in `syscalls.HANDLED`."""
 
-    def __init__(self, view: View, changes: Changes) -> None:
-        self._view, self._changes, self._listings = view, changes, Listings(view)
+    def __init__(self, view: View) -> None:
+        self._view, self._changes, self._listings = view, Changes(view), Listings(view)
 
     def answer(self, request: Request) -> None:
         try:
@@ -98,7 +99,7 @@ class Answers:
         if not entry.is_redirected and not changed_at:
             return None
         buffer = ctypes.create_string_buffer(size or number_here(STAT_SIZES) or 0)
-        self._repeat(request, existing(entry), buffer=buffer)
+        self._call_on_backing(request, existing(entry), buffer=buffer)
         state = os.lstat(existing(entry))
         if changed_at and stat.S_ISDIR(state.st_mode) and state.st_mtime_ns < changed_at:
             struct.pack_into("qq", buffer, MTIME_AT, *divmod(changed_at, 10**9))
@@ -107,7 +108,7 @@ class Answers:
 
     def access(self, request: Request) -> int | None:
         entry = self._find(request)
-        return self._repeat(request, existing(entry)) if entry.is_redirected else None
+        return self._call_on_backing(request, existing(entry)) if entry.is_redirected else None
 
     def readlink(self, request: Request) -> int | None:
         entry = self._find(request)
@@ -198,7 +199,8 @@ class Answers:
 
     def set_times(self, request: Request) -> int | None:
         address = request.arguments["times"]
-        return self._change_copy(request, times=request.read(address, 32) if address else None)
+        times = request.read(address, TIMES_SIZE) if address else None
+        return self._change_copy(request, times=times)
 
     def ignore_change(self, request: Request) -> int | None:
         return 0 if self._find_changeable(request) else None
@@ -210,7 +212,8 @@ class Answers:
         self._changes.prepare_socket_or_pipe(entry)
 
     def bind(self, request: Request) -> None:
-        address = request.read(request.arguments["address"], min(request.integer("size"), 128))
+        size = min(request.integer("size"), MAX_ADDRESS_SIZE)
+        address = request.read(request.arguments["address"], size)
         path = os.fsdecode(address[2:].partition(b"\0")[0])
         if path and struct.unpack_from("H", address) == (socket.AF_UNIX,):
             entry = self._resolve(request.pid, AT_FDCWD, path, follow=False)
@@ -224,9 +227,9 @@ class Answers:
             return None
         if not stat.S_ISREG(os.lstat(existing(entry)).st_mode):
             return 0
-        return self._repeat(request, self._changes.writable(entry), **replaced)
+        return self._call_on_backing(request, self._changes.writable(entry), **replaced)
 
-    def _repeat(self, request: Request, backing: str, **replaced: object) -> int:
+    def _call_on_backing(self, request: Request, backing: str, **replaced: object) -> int:
         """Make the same call ourselves, on the real path."""
         arguments: dict[str, object] = request.arguments | replaced
         arguments["path"] = os.fsencode(backing)
@@ -243,8 +246,8 @@ class Answers:
     def _find(self, request: Request, follow: bool | None = None, prefix: str = "") -> Entry:
         """Resolve the call's path, or with the prefix "new_" its second path."""
         if follow is None:
-            is_off = request.integer("at_flags") & syscalls.AT_SYMLINK_NOFOLLOW
-            follow = request.call.follows and not is_off
+            no_follow = request.integer("at_flags") & syscalls.AT_SYMLINK_NOFOLLOW
+            follow = request.call.follows and not no_follow
         try:
             path = request.text(f"{prefix}path")
         except PermissionError:
@@ -265,12 +268,12 @@ class Answers:
                 return Entry(link, link, is_redirected=False)
         real = os.path.join(start, path).rstrip("/")
         # A path inside the trial's own folder is one that it read from a descriptor or getcwd.
-        is_own = real.startswith(self._view.folder)
-        named = self._view.path_of(real) if is_own else self._view.path_of(start) + f"/{path}"
-        entry = self._view.find(named, pid, follow)
-        has_moved = named != real if is_own else self._view.path_of(start) != start
-        return entry._replace(is_redirected=True) if has_moved else entry
+        is_backing = real.startswith(self._view.folder)
+        base, rest = (real, "") if is_backing else (start, f"/{path}")
+        named = self._view.path_of(base)
+        entry = self._view.find(named + rest, pid, follow)
+        return entry if named == base else entry._replace(is_redirected=True)
 
 
 def _mode_for(request: Request) -> int:
-    return request.integer("mode") & ~request.status("Umask") & 0o7777
+    return request.integer("mode") & ~request.proc_number("Umask") & 0o7777

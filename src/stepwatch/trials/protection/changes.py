@@ -84,8 +84,8 @@ class Changes:
             return
         if exists(new):
             self.remove(new, as_folder=is_folder(backing))
-        if any(is_within(backing, added) for added in self._view.cached):  # It leaves the cache.
-            backing = shutil.move(backing, self._private_path())
+        if any(is_within(backing, added) for added in self._view.added_to_caches):
+            backing = shutil.move(backing, self._private_path())  # It leaves the cache.
         self._view.change(old, None)
         if is_folder(backing):
             self._view.record("move", old.path, new.path)
@@ -98,7 +98,7 @@ class Changes:
         """
         for folder in [*reversed(Path(entry.path or "/").parents), Path(entry.path or "/")]:
             if not os.path.lexists(folder):
-                self._view.record("made", str(folder))
+                self._view.record("made for real", str(folder))
                 folder.mkdir(0o700)
                 self._view.marks.mark(folder.stat())
             elif folder.is_symlink() or not folder.is_dir():
@@ -114,11 +114,11 @@ class Changes:
         self.make_real(self._view.parent(entry))
         if os.path.lexists(entry.path):
             raise UnprotectableError(f"replaces {entry.path} with a socket or a pipe")
-        self._view.record("made", entry.path)
+        self._view.record("made for real", entry.path)
         self._view.change(entry, entry.path)
 
     def _claim_real_place(self, entry: Entry) -> bool:
-        """Whether a new file is in a cache, or on the way to one, and so may really be made."""
+        """Whether a new file may really be made, in or above a cache. Records a cache's gain."""
         view = self._view
         if view.is_unprotected(entry):
             return True
@@ -127,7 +127,7 @@ class Changes:
         if any(is_within(cache, entry.path) for cache in view.shared_caches | view.unprotected):
             return True
         if any(is_within(entry.path, cache) for cache in view.shared_caches):
-            view.record("cached", entry.path)
+            view.record("added to cache", entry.path)
             return True
         return False
 

@@ -132,7 +132,7 @@ class Request:
             found += self.read(start, min(PAGE - start % PAGE, USUAL_PATH))
         return os.fsdecode(found.partition(b"\0")[0])
 
-    def status(self, name: str, file: str = "status") -> int:
+    def proc_number(self, name: str, file: str = "status") -> int:
         """A number about the caller, from /proc. Flags and masks are octal, with a leading zero."""
         text = Path(f"/proc/{self.pid}/{file}").read_text(errors="replace")
         [digits] = re.findall(rf"^{name}:\s*(\d+)", text, re.MULTILINE)

@@ -28,7 +28,7 @@ class Listings:
     def read(self, request: Request, entry: Entry) -> int | None:
         """Answers `getdents64`. A listing that the kernel has begun, it also finishes."""
         number = request.integer("folder")
-        position = request.status("pos", f"fdinfo/{number}")
+        position = request.proc_number("pos", f"fdinfo/{number}")
         if position == AT_END:
             return 0
         if position == 0 and (entry.is_redirected or entry.path in self._view.backings):
@@ -46,7 +46,8 @@ class Listings:
         request.write(request.arguments["buffer"], bytes(data))
         twin = os.open(f"/proc/{request.pid}/fd/{number}", os.O_RDONLY | os.O_DIRECTORY)
         os.lseek(twin, position if records else AT_END, os.SEEK_SET)
-        request.give(twin, bool(request.status("flags", f"fdinfo/{number}") & os.O_CLOEXEC), number)
+        flags = request.proc_number("flags", f"fdinfo/{number}")
+        request.give(twin, bool(flags & os.O_CLOEXEC), number)
         return len(data)
 
     def _records_of(self, entry: Entry) -> list[bytes]:
@@ -57,7 +58,7 @@ class Listings:
             found.pop(name, None)
             if backing and os.path.lexists(backing):
                 state = os.lstat(backing)
-                found[name] = state.st_ino, stat.S_IFMT(state.st_mode) >> 12
+                found[name] = state.st_ino, stat.S_IFMT(state.st_mode) >> 12  # C's IFTODT
         return [_record(os.fsencode(name), inode, kind) for name, (inode, kind) in found.items()]
 
 

@@ -22,7 +22,6 @@ import psutil
 from stepwatch.trials import caches, journal, services
 from stepwatch.trials.protection import kernel
 from stepwatch.trials.protection.answers import Answers
-from stepwatch.trials.protection.changes import Changes
 from stepwatch.trials.protection.view import View
 
 # Seconds in which a script's processes may end by themselves. PyTorch's manager of shared memory
@@ -33,7 +32,7 @@ BIN_SECONDS = 0.1  # The calls' waits are added up in bins of this length.
 
 
 class Sandbox:
-    """Inside its `with` block, one process may be started with `enter` as its `preexec_fn`."""
+    """Its `with` block may start one process, whose `preexec_fn` is `confine_child`."""
 
     def __init__(self, start_folder: str) -> None:
         self.start_folder = start_folder
@@ -52,7 +51,7 @@ class Sandbox:
             for cache in caches.own_caches(self.start_folder):
                 self.unprotect(cache)
             for cache in caches.shared_caches(self.start_folder):
-                journal.append(self.folder, "cache", cache)
+                journal.append(self.folder, "shared cache", cache)
             if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
                 self.unprotect(error_file)  # torchrun reads it from outside.
             self._ours, self._theirs = map(undo.enter_context, socket.socketpair())
@@ -102,7 +101,7 @@ class Sandbox:
 
     def cached(self) -> list[str]:
         """What the trial has really added to folders that may also hold the user's work."""
-        return [path for path in dict.fromkeys(self._view.cached) if os.path.lexists(path)]
+        return [*filter(os.path.lexists, dict.fromkeys(self._view.added_to_caches))]
 
     def waited_between(self, start: float, end: float) -> float:
         """The seconds for which calls waited for us, between two readings of `perf_counter`."""
@@ -113,8 +112,8 @@ class Sandbox:
                 if start <= bin_number * BIN_SECONDS < end - BIN_SECONDS
             )
 
-    def enter(self) -> None:
-        """Runs in the child, before its program. It checks that a test write is intercepted."""
+    def confine_child(self) -> None:
+        """Filter the child's calls before its program starts, and check that a write is caught."""
         listener = kernel.install_filter()
         socket.send_fds(self._theirs, [b"."], [listener])
         os.close(listener)
@@ -131,7 +130,7 @@ class Sandbox:
         if not descriptors:
             return
         os.set_inheritable(descriptors[0], False)
-        answers = Answers(self._view, Changes(self._view))
+        answers = Answers(self._view)
         listener, ready = kernel.Listener(descriptors[0]), select.poll()
         ready.register(listener.descriptor, select.POLLIN)
         ready.register(self._ours, select.POLLIN)

@@ -51,10 +51,10 @@ class View:
         self.folder = folder
         self.backings: dict[str, dict[str, str | None]] = {}  # of changed paths, by folder and name
         self.changed_at: dict[str, int] = {}  # by folder, in nanoseconds
-        self.paths: dict[str, str] = {}  # from a folder's backing to its path
+        self._folder_paths: dict[str, str] = {}  # from a folder's backing to its path
         self.unprotected = {folder}  # caches and the like, with all that is in them
         self.shared_caches: set[str] = set()  # which may only gain files
-        self.cached: list[str] = []  # what those have gained
+        self.added_to_caches: list[str] = []
         self.made_for_real: list[str] = []  # folders, sockets and pipes to remove at the end
         self.refusal: str | None = None
         self._found_folders: dict[str, Entry] = {}
@@ -86,14 +86,10 @@ class View:
             self.marks.mark(os.stat(entry.path.rpartition("/")[0] or "/"))
             self.marks.mark(state := os.lstat(entry.path))
             # A deleted folder was empty, so each file in it has a mark of its own.
-            if stat.S_ISLNK(state.st_mode) or (
-                stat.S_ISDIR(state.st_mode) and self._has_content(entry)
-            ):
+            is_real_folder = stat.S_ISDIR(state.st_mode) and entry.backing == entry.path
+            if stat.S_ISLNK(state.st_mode) or (is_real_folder and self.names_in(entry)):
                 self.marks.mark_everything()
         self.record("set", entry.path, backing)
-
-    def _has_content(self, entry: Entry) -> bool:
-        return entry.backing == entry.path and bool(self.names_in(entry))
 
     def catch_up(self) -> None:
         """Apply the events that any process has added to the journal since the last call."""
@@ -107,12 +103,12 @@ class View:
                 self._move(*details)
             elif kind == "unprotect":
                 self.unprotected.add(details[0])
-            elif kind == "cache":
+            elif kind == "shared cache":
                 self.shared_caches.add(details[0])
-            elif kind == "cached":
+            elif kind == "added to cache":
                 self.unprotected.add(details[0])
-                self.cached.append(details[0])
-            elif kind == "made":
+                self.added_to_caches.append(details[0])
+            elif kind == "made for real":
                 self.made_for_real.append(details[0])
             elif kind == "refuse":
                 self.refusal = self.refusal or details[0]
@@ -122,7 +118,7 @@ class View:
         self.backings.setdefault(folder, {})[name] = backing
         self.changed_at[folder] = time.time_ns()
         if backing and os.path.isdir(backing) and not os.path.islink(backing):
-            self.paths[backing] = path
+            self._folder_paths[backing] = path
 
     def _forget(self, path: str) -> None:
         """Drop the changes inside a deleted folder, lest they show in a new one of its name."""
@@ -133,9 +129,9 @@ class View:
         """Take the changes inside a renamed folder along with it."""
         for folder in [each for each in self.backings if is_within(each, old)]:
             self.backings[new + folder.removeprefix(old)] = self.backings.pop(folder)
-        for backing, path in self.paths.items():
+        for backing, path in self._folder_paths.items():
             if is_within(path, old):
-                self.paths[backing] = new + path.removeprefix(old)
+                self._folder_paths[backing] = new + path.removeprefix(old)
 
     def is_unprotected(self, entry: Entry) -> bool:
         """Whether a change here may be made for real."""
@@ -153,9 +149,9 @@ class View:
     def path_of(self, real: str) -> str:
         """The trial's name for a real path, such as that of a folder which it has open."""
         folder = real
-        while folder and folder not in self.paths:
+        while folder and folder not in self._folder_paths:
             folder = folder.rpartition("/")[0]
-        return self.paths[folder] + real.removeprefix(folder) if folder else real
+        return self._folder_paths[folder] + real.removeprefix(folder) if folder else real
 
     def child(self, parent: Entry, name: str) -> Entry:
         path, changes = f"{parent.path}/{name}", self.backings.get(parent.path, {})
@@ -222,7 +218,7 @@ class View:
 
 
 def existing(entry: Entry) -> str:
-    """The entry's backing, or the error for a file that is not there."""
+    """Return the entry's backing, or raise the OSError for a file that is not there."""
     if entry.backing is None:
         raise failure(errno.ENOENT)
     os.lstat(entry.backing or "/")

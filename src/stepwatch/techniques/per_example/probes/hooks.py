@@ -35,7 +35,7 @@ def probe_recording(job: Job, recording: Recording, findings: Findings) -> Layou
     layouts, proven_layouts = _find_layouts(job, recording)
     if is_new_path:
         probes.check_loss_alone(job, findings.copies)
-        _check_taps_add_up(job, recording.guess)
+        _check_taps_add_up(job, recording.guess_by_size)
     if is_conclusive:
         findings.probed_paths.add(recording.path)
         if _picks_stay_within_examples(job, recording, layouts):
@@ -44,7 +44,7 @@ def probe_recording(job: Job, recording: Recording, findings: Findings) -> Layou
 
 
 def _find_layouts(job: Job, recording: Recording) -> tuple[Layouts, Layouts]:
-    """Find whose each row is, by scaling each example's loss and seeing which gradients follow.
+    """The row probe: scale each example's loss, and see which rows' gradients follow.
 
     A shape cannot tell: a batch of 32 sequences of length 32 looks the same either way round.
     Returns the layouts for this batch, and the same with None where it could not prove one.
@@ -127,14 +127,14 @@ def _by_example(job: Job, grads: Tensor, is_interleaved: bool) -> Tensor:
     return widened(grads).reshape(job.size, -1)
 
 
-def _check_taps_add_up(job: Job, guess: bool) -> None:
+def _check_taps_add_up(job: Job, guess_by_size: bool) -> None:
     """Raise unless a weighted sum of the taps' gradients equals an ordinary backward pass."""
     scales = _scales(job, digit=0)
     with probes.dry_run(job):
         losses = job.losses()
         expected = ordinary_gradients(job, (losses * scales.to(losses)).sum())
     with probes.dry_run(job):
-        recording = Recording(job, guess)
+        recording = Recording(job, guess_by_size)
         layouts, _ = _find_layouts(job, recording)
         grads = output_grads(job, recording)
     found: dict[str, Tensor] = {}

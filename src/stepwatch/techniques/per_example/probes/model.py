@@ -82,7 +82,14 @@ def check_independence(job: Job) -> bool:
             raise NotCovered("the model rejects a batch with some examples repeated") from None
         gaps = relative_error([new_losses], [losses]), relative_error(new_gradients, gradients)
         if any(gap > tolerance(job, same_kernels=True) for gap in gaps):
-            _refuse(job, altered, kept, repeated=outcome(job, kept)[0], losses=losses)
+            _check_repeatable(job, losses, repeated=outcome(job, kept)[0])
+            raise NoAnswer(
+                f"{_culprit(job, altered, kept)} couples the examples: some examples' losses or "
+                "gradients changed when the others in the batch were replaced, so they have no "
+                "separate gradients. Look for a mean, softmax or attention over the batch "
+                "dimension, and keep it within each example, as LayerNorm, GroupNorm and "
+                "batch_first=True do."
+            )
         is_unaltered = all(map(torch.equal, job.inputs, altered.inputs))
         if is_unaltered or not (math.isfinite(sum(gaps)) and length(gradients) > 0):
             conclusive = False
@@ -102,19 +109,13 @@ def _noiseless_pass(job: Job, get_losses: Callable[[], Tensor]) -> tuple[Tensor,
         return losses.detach(), ordinary_gradients(job, losses.sum())
 
 
-def _refuse(job: Job, altered: Job, kept: list[int], repeated: Tensor, losses: Tensor) -> None:
+def _check_repeatable(job: Job, losses: Tensor, repeated: Tensor) -> None:
     if relative_error([repeated], [losses]) > tolerance(job, same_kernels=True):
         raise NoAnswer(
             "The model gives other losses each time that it runs on the same batch from the same "
             "seed, so its examples cannot be shown to be independent. Draw random numbers from "
             "PyTorch's global generator, and keep changing state in buffers."
         )
-    raise NoAnswer(
-        f"{_culprit(job, altered, kept)} couples the examples: some examples' losses or gradients "
-        "changed when the others in the batch were replaced, so they have no separate gradients. "
-        "Look for a mean, softmax or attention over the batch dimension, and keep it within each "
-        "example, as LayerNorm, GroupNorm and batch_first=True do."
-    )
 
 
 def _culprit(job: Job, altered: Job, kept: list[int]) -> str:
@@ -169,7 +170,7 @@ def copies_needed(job: Job) -> int:
 
 
 def survey(job: Job) -> tuple[int, float, bool]:
-    """Watch one forward pass, and return the first three fields of `Findings`."""
+    """Return `narrowest_bytes`, `activation_ratio` and `writes_to_inputs`, for `Findings`."""
     # The model may enter autocast itself, so its parameters alone do not show the narrowest.
     widths = {parameter.real.element_size() for parameter in job.parameters.values()}
     sizes = [0]
