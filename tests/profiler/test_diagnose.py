@@ -85,6 +85,23 @@ def test_the_budget_allows_for_work_that_is_only_queued(clock, monkeypatch):
     assert found.trace is not None
 
 
+def test_the_device_with_the_weights_is_timed_and_not_the_first_in_use(clock, monkeypatch):
+    in_use = [torch.device("cuda", 0), torch.device("cpu")]
+    monkeypatch.setattr(loop, "accelerators_in_use", lambda named: in_use)
+    monkeypatch.setattr(loop, "wait_for", lambda devices: None)
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    found = sw.diagnose(lambda batch: optimizer.step(), Loader(clock, 0.1))
+    assert found.machine.accelerator is None
+
+
+def test_an_accelerator_with_no_profile_gets_no_advice_for_scripts(clock, monkeypatch):
+    monkeypatch.setattr(loop, "accelerators_in_use", lambda named: [torch.device("mps")])
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: None)
+    notices = " ".join(sw.diagnose(stepper(clock, 5), Loader(clock, 0.01), seconds=1).notices)
+    assert 'device="cpu"' in notices
+    assert "--seconds" not in notices
+
+
 def test_with_no_time_for_a_profile_it_says_so_and_does_not_guess(clock):
     found = sw.diagnose(stepper(clock, 5), Loader(clock, 0.01), seconds=1)
     assert (found.bottleneck, found.steps) == ("unclear", 2)

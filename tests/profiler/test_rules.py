@@ -339,6 +339,14 @@ def test_a_diagnosis_divides_the_time_by_cause(seen, bottleneck):
     assert min(shares.values()) >= 0
 
 
+def test_a_loader_is_not_blamed_for_work_that_was_only_queued():
+    seen = record(cost(8, "data"), device="mps")
+    assert bottleneck_of(judging.shares_by_cause(seen)) == "data"
+    seen.queued_seconds = 0.9 * seen.seconds
+    assert bottleneck_of(judging.shares_by_cause(seen)) == "unclear"
+    assert judging.findings_of(seen) == []
+
+
 def test_many_findings_fit_one_screen():
     costs = cost(2, "data"), cost(2, lineno=8), cost(1, activity="gc")
     run = run_of([record(*costs, switch_shares={"profiler": 1}, memory=memory("process", RISING))])

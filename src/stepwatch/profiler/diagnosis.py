@@ -94,7 +94,8 @@ def diagnose(
         step: A function that takes one batch, moves it to the device and trains on it.
         loader: Any iterable of batches: tensors, or tuples, lists, dicts or objects that hold them.
             A short one is run again and again. An iterator is used up as far as needed.
-        device: The device that the step uses. By default, every accelerator in use.
+        device: The device that the step uses. By default, the accelerator that holds the
+            optimizer's weights, or else the first that is in use.
         seconds: The time budget. The first two batches are run however long they take.
     """
     _check_request(step, loader)

@@ -92,6 +92,7 @@ class Record:
     steps: int = 0
     profiled_steps: int = 0  # the last ones, which a profiler slowed and which are not timed
     seconds: float = 0.0  # from the end of the first step to the end of the last timed one
+    queued_seconds: float = 0.0  # the part of those in which we waited for a GPU, with no samples
     startup_seconds: float = 0.0
     started_at: float = 0.0  # `perf_counter` at the first step, which processes share on Linux
     tail_seconds: float = 0.0  # after the last step
@@ -168,7 +169,8 @@ class Record:
 
     def exposed_share(self, costs: list[Cost]) -> float:
         """Return the share that removing these costs could save. A busy GPU hides the rest."""
-        return min(self.share(costs), self.idle_share)
+        sampled_share = 1 - self.queued_seconds / (self.seconds or 1)
+        return min(self.share(costs) * sampled_share, self.idle_share)
 
     def line_with(self, pattern: str) -> Line | None:
         """Return the user's first line that matches a regular expression."""

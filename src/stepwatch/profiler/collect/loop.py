@@ -17,6 +17,7 @@ from stepwatch.inspecting.loaders.feed import Feed
 from stepwatch.inspecting.syncs import Syncs, find_syncs
 from stepwatch.inspecting.traces.result import Trace
 from stepwatch.measuring.devices import accelerators_in_use, wait_for
+from stepwatch.profiler.collect.gpu_profile import NOT_PROFILED
 from stepwatch.profiler.collect.limit import PROFILE_SHARE
 from stepwatch.profiler.collect.watcher import Watcher
 from stepwatch.profiler.record import Record
@@ -24,6 +25,10 @@ from stepwatch.profiler.record import Record
 MAX_PROFILED_STEPS = 5
 PROFILED_STEP_COST = 3  # in plain steps, with the reading of its events
 OUT_OF_SCHEDULE = "The scheduler ran out of steps, so whatever follows it in the step was skipped."
+NO_KERNELS = (
+    "No work on the accelerator was profiled, so the model's time is unexplained. If the step runs "
+    'on the CPU, pass device="cpu".'
+)
 
 
 class WatchedLoop:
@@ -58,6 +63,8 @@ class WatchedLoop:
         finally:
             record = self._watcher.stop()
         self.trace = self._watcher.probes.profile.trace if self._watcher.probes else None
+        if NOT_PROFILED in self._notices:  # Its advice is for a script.
+            self._notices[self._notices.index(NOT_PROFILED)] = NO_KERNELS
         if lines := printed.getvalue().count("\n"):
             self._notices.append(f"After its first call, the step printed {lines:,} hidden lines.")
         return record
@@ -71,7 +78,10 @@ class WatchedLoop:
         devices = accelerators_in_use(self._named_device)
         wait_for(devices)
         self.first_step_seconds = perf_counter() - start
-        self.device = self._watcher.device = devices[0] if devices else torch.device("cpu")
+        # Another GPU may only hold memory, so the one with the optimizer's weights is preferred.
+        if self._watcher.device not in devices:
+            self._watcher.device = devices[0] if devices else torch.device("cpu")
+        self.device = self._watcher.device
         self._watcher.end_step()
 
     def _take_timed_steps(self) -> None:

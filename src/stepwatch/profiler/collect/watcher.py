@@ -122,6 +122,7 @@ class Watcher:
         """Wait for what the steps have queued on a GPU, add that time to theirs, and return it."""
         seconds = self.probes.clock.queued_seconds() if self.probes else 0
         self.record.seconds += seconds
+        self.record.queued_seconds += seconds
         return seconds
 
     def stop_clock(self) -> None:

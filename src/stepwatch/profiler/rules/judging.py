@@ -79,8 +79,8 @@ def shares_by_cause(record: Record) -> dict[str, float]:
     """Divide the time among the causes that a trace has too. "other" is what none explains."""
     if not has_enough_samples(record):
         return {"other": 1.0}
-    data = record.share(record.work_of("data"))
-    outside_model = record.share(record.work_of("other", "compile", "anomaly"))
+    data = record.exposed_share(record.work_of("data"))
+    outside_model = record.exposed_share(record.work_of("other", "compile", "anomaly"))
     if gpu := record.gpu_step:
         # The GPU's idle time goes to each cause in turn, for as long as any is left.
         claims = {
