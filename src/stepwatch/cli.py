@@ -108,7 +108,7 @@ def _run(options: argparse.Namespace) -> int:
     limits = options.steps, options.seconds
     order = Order(words[0], str(script.folder), *limits, profile=not options.no_profile)
     unused = [f"--{name}" for name in RUN_OPTIONS if not getattr(options, name.replace("-", "_"))]
-    misplaced = script.unknown_to_it(unused)
+    misplaced = script.misplaced_options(unused)
     status = supervisor.Supervisor(script, order, outputs).run(
         protection_for(is_trial, options.allow_writes)
     )

@@ -50,16 +50,16 @@ def join_trial() -> None:
     shortcut.install(os.environ["STEPWATCH_TRIAL"])
     interruptions.restart_calls()
 
-    def as_unwatched_process() -> None:
-        mailbox_folder = os.environ.get("STEPWATCH_WATCHED")
+    def refuse_steps_in_child() -> None:
+        mailbox_folder = os.environ.get("STEPWATCH_PARENTS_MAILBOX")
         if mailbox_folder:
             services.refuse_unwatched_steps(Mailbox(mailbox_folder).steps_so_far)
 
     if "STEPWATCH_WATCH" in os.environ:
-        os.environ["STEPWATCH_WATCHED"] = os.environ["STEPWATCH_WATCH"]
-        os.register_at_fork(after_in_child=as_unwatched_process)
+        os.environ["STEPWATCH_PARENTS_MAILBOX"] = os.environ["STEPWATCH_WATCH"]
+        os.register_at_fork(after_in_child=refuse_steps_in_child)
     else:
-        as_unwatched_process()
+        refuse_steps_in_child()
 
 
 def forget_modules_hidden_by(folder: str, earlier: "set[str]") -> None:

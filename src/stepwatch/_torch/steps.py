@@ -14,7 +14,10 @@ STEP_WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
 
 
 class StepHook:
-    """Registers PyTorch's global optimizer hook, as soon as the script has imported that far."""
+    """Registers PyTorch's global optimizer hook, as soon as the script has imported that far.
+
+    Unlike `after_import`, this patches no loader, since a whole run is to have nothing patched.
+    """
 
     def __init__(self, stepped: Callable[[Any], None]) -> None:
         self._stepped, self._handle = stepped, None

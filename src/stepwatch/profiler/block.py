@@ -28,10 +28,11 @@ class watch:
     def __init__(self, *, steps: int | None = None, seconds: float | None = None) -> None:
         if seconds is not None:
             check_positive(seconds, "seconds")
-        self._limits = None if steps is None else check_count(steps, "steps"), seconds
+        self._steps = None if steps is None else check_count(steps, "steps")
+        self._seconds = seconds
 
     def __enter__(self) -> Self:
-        self._watcher = Watcher("This block", *self._limits)
+        self._watcher = Watcher("This block", self._steps, self._seconds)
         self._watcher.start(sys._getframe(1))
         return self
 

@@ -13,6 +13,7 @@ from stepwatch._core.arguments import check_function, check_positive
 from stepwatch._core.display import format_seconds
 from stepwatch._core.reports import Axes, DataFrame, frame_of
 from stepwatch._core.saving import Saveable
+from stepwatch._torch.distributed import groups_of_several
 from stepwatch._torch.generators import preserved_randomness
 from stepwatch._torch.settings import SavedSettings
 from stepwatch.inspecting.syncs import Syncs
@@ -119,7 +120,7 @@ def diagnose(
     if loop.batches:
         sizes, waits, totals = zip(*loop.batches, strict=True)
         loader_seconds, loop_seconds = fmean(waits), fmean(totals)
-        # A GPU works on while the host waits for the next batch.
+        # A GPU works on while the host waits for a batch, so a step takes its busy time at least.
         step_seconds = max(loop_seconds - loader_seconds, (1 - record.idle_share) * loop_seconds)
         rate = None if None in sizes else fmean(sizes) / loop_seconds
     return Diagnosis(
@@ -150,8 +151,7 @@ def _check_request(step: Any, loader: Any) -> None:
             f"loader must be an iterable of batches, not a {type(loader).__name__}. Pass a "
             "DataLoader, a generator that has been called, or a list such as [batch]."
         )
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if distributed and torch.distributed.get_world_size() > 1:
+    if groups_of_several():
         raise RuntimeError(
             "Each rank would run its own number of steps, and the job would hang. Diagnose the "
             "loop in one process, and give a rank's profile to read_trace for the communication."

@@ -34,8 +34,8 @@ class Delivery:
     """A record as the watched process hands it over."""
 
     record: Record
-    is_final: bool
-    reached_limit: bool
+    is_final: bool = False
+    reached_limit: bool = False
 
 
 class Mailbox:
@@ -47,7 +47,7 @@ class Mailbox:
     def prepare(self, order: Order) -> None:
         self._order.write_text(json.dumps(asdict(order)))
         self._progress.write_bytes(bytes(PROGRESS.size))
-        self.deliver(Delivery(Record(order.script), is_final=False, reached_limit=False))
+        self.deliver(Delivery(Record(order.script)))
 
     def accept(self) -> Order:
         """Return the order. The watched process calls this once, before `note_progress`."""

@@ -59,7 +59,8 @@ class Script:
             PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package)
         ):
             raise ValueError(f"There is no module {name}. Run it from the folder that holds it.")
-        if not self.is_module and (not Path(name).is_file() or Path(name).stem[:6] == "python"):
+        is_script = Path(name).is_file() and not Path(name).stem.startswith("python")
+        if not self.is_module and not is_script:
             raise ValueError(
                 f"There is no script {name}. Give a Python file with no `python` before it, as in "
                 "`stepwatch run train.py --epochs 3`, or a module after -m."
@@ -71,12 +72,12 @@ class Script:
 
     def command(self) -> list[str]:
         """Return the script's command, with this Python's options, such as -u."""
-        ours = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+        python_words = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
         is_by_module = getattr(sys.modules["__main__"].__spec__, "name", "") == "stepwatch.__main__"
-        options = ours[:-1] if is_by_module and ours[-1:] == ["-m"] else []
+        options = python_words[:-1] if is_by_module and python_words[-1:] == ["-m"] else []
         return [sys.executable, *options, *(["-m"] if self.is_module else []), *self.words]
 
-    def unknown_to_it(self, options: list[str]) -> list[str]:
+    def misplaced_options(self, options: list[str]) -> list[str]:
         """Return the options that are among the script's arguments, and nowhere in its file."""
         given = {word.partition("=")[0] for word in self.words[1:]}
         path = Path(self.words[0])
@@ -122,8 +123,8 @@ class Supervisor:
                     *_notices_on_ending(status, delivery),
                     *protection.notices(record),
                 ]
-                later = self._report(self._run_of(record))
-        for save in later:  # A pipe may keep us waiting, so by now a signal can end us again.
+                saves_to_pipes = self._report(self._run_of(record))
+        for save in saves_to_pipes:  # A pipe may keep us waiting, so by now a signal can end us.
             save()
         return status
 
@@ -132,7 +133,7 @@ class Supervisor:
             return self._mailbox.collect()
         except FileNotFoundError:
             notice = "Its record was lost, since something emptied the temporary folder."
-            return Delivery(Record(self._order.script, notices=[notice]), True, False)
+            return Delivery(Record(self._order.script, notices=[notice]), is_final=True)
 
     def _run_of(self, record: Record) -> Run:
         record.rank, record.ranks = record.rank or self._rank, max(record.ranks, self._ranks)
@@ -167,16 +168,16 @@ class Supervisor:
 
     def _report(self, run: Run) -> list[Callable[[], None]]:
         """Print the report and save its files. Returns the saves that go to a pipe."""
-        outputs, job = self._outputs_of(run), _job_of(run)
+        outputs, job = self._outputs_of(run), _gather_ranks(run)
         if job:
             tell(f"\n{job}")
-        later: list[Callable[[], None]] = []
+        saves_to_pipes: list[Callable[[], None]] = []
         for path, save in ((outputs.json, run.save), (outputs.html, (job or run).save_html)):
             if path and is_stream(path):
-                later.append(partial(_save_and_tell, save, path))
+                saves_to_pipes.append(partial(_save_and_tell, save, path))
             elif path:
                 _save_and_tell(save, path)
-        return later
+        return saves_to_pipes
 
 
 def tell(text: str) -> None:
@@ -202,8 +203,8 @@ def _notices_on_ending(status: int, delivery: Delivery) -> list[str]:
     return [f"{names.get(-status, f'Signal {-status}')} ended the run."]
 
 
-def _job_of(run: Run) -> Run | None:
-    """Return the run to report. Under torchrun, a node's first rank reports for all of them."""
+def _gather_ranks(run: Run) -> Run | None:
+    """Return the run to report. Under torchrun, a node's first rank gets all, and others None."""
     count = ranks.on_this_node()
     if count == 1 or not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return run

@@ -38,6 +38,8 @@ OWN_PROFILER_OR_GRAPH = (
 
 
 class Profile:
+    """Records from the first `begin_step` to `close`. Only `diagnose` profiles a CPU."""
+
     def __init__(self, record: Record, device: torch.device, wanted: bool) -> None:
         self._record, self._device = record, device
         is_possible = device.type == "cuda" and not record.line_with(OWN_PROFILER_OR_GRAPH)
@@ -58,7 +60,7 @@ class Profile:
                 activities.append(ProfilerActivity.CUDA)
             self._profiler = profile(activities=activities)
             KinetoStepTracker.erase_step_count("ProfilerStep")  # or it would pass for the script's
-            self._quietly(self._profiler.start)
+            self._sync_and_call(self._profiler.start)
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=self._forked)
         self._step.close()
@@ -70,14 +72,12 @@ class Profile:
         if self.running:
             self.running = False
             self._step.close()
-            if (
-                perf_counter() - self._step_starts[-1]
-                > LONGEST_PAUSE + 3 * self._record.step_seconds
-            ):
+            last_step_seconds = perf_counter() - self._step_starts[-1]
+            if last_step_seconds > LONGEST_PAUSE + 3 * self._record.step_seconds:
                 self._step_starts.clear()  # It ran into validation, and says nothing of a step.
-            self._quietly(self._profiler.stop)
+            self._sync_and_call(self._profiler.stop)
 
-    def _quietly(self, start_or_stop: Callable[[], None]) -> None:
+    def _sync_and_call(self, start_or_stop: Callable[[], None]) -> None:
         wait_for([self._device])
         own_gpu = torch.cuda.device(self._device if self._device.type == "cuda" else -1)
         with own_gpu, without_warning(".*Profiler clears"), profiler.without_profiler_chatter():

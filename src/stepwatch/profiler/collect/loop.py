@@ -87,35 +87,37 @@ class WatchedLoop:
     def _take_timed_steps(self) -> None:
         """Train until only the profile's share of the budget is left, or the batches run out."""
         end = perf_counter() + (1 - PROFILE_SHARE) * self._seconds_left()
-        record, next_wait = self._watcher.record, 1
+        record, wait_at_batch = self._watcher.record, 1
         with contextlib.closing(Progress(self._budget)) as progress:
             while self._take_timed_step() and perf_counter() + record.step_seconds < end:
                 with self._watcher.paused():
                     progress.update(perf_counter() - self._started, "training")
                 # The host could queue more work than the budget has room for. So it waits for the
                 # device now and then, and in between takes only as many steps as will fit.
-                if len(self.batches) == next_wait:
+                if len(self.batches) == wait_at_batch:
                     self._wait_for_device()
                     steps_that_fit = int((end - perf_counter()) / (record.step_seconds or 1e-9))
                     if steps_that_fit < 1:
                         break
-                    next_wait += min(next_wait, steps_that_fit)
+                    wait_at_batch += min(wait_at_batch, steps_that_fit)
         self._wait_for_device()
         self._watcher.stop_clock()
 
     def _take_timed_step(self) -> bool:
         """Fetch a batch and train on it. Return False if there was none."""
         asked = perf_counter()
-        for batch in islice(self._feed, 1):
-            waited = perf_counter() - asked
-            with self._watcher.paused():
-                samples = self._count_samples(batch)  # The step may take the batch apart.
-            start = perf_counter()
-            self._train(batch)
-            self.batches.append((samples, waited, waited + perf_counter() - start))
-            self._watcher.end_step()
-            return True
-        return False
+        try:
+            batch = next(self._feed)
+        except StopIteration:
+            return False
+        waited = perf_counter() - asked
+        with self._watcher.paused():
+            samples = self._count_samples(batch)  # The step may take the batch apart.
+        start = perf_counter()
+        self._train(batch)
+        self.batches.append((samples, waited, waited + perf_counter() - start))
+        self._watcher.end_step()
+        return True
 
     def _wait_for_device(self) -> None:
         """Wait for the queued work, and add that time to the last batch's."""

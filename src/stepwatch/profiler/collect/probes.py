@@ -7,8 +7,7 @@ on the sampling thread, which never touches a GPU.
 import contextlib
 import math
 import multiprocessing
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter, deque
 from time import perf_counter
 from types import FrameType
 
@@ -21,7 +20,7 @@ from stepwatch._core.masking import masked_code
 from stepwatch._torch import steps
 from stepwatch.inspecting.monitor import WORKERS_GAP, own_memory_of
 from stepwatch.measuring.machine import cpu_quota, usable_cores
-from stepwatch.measuring.switches import Switches, active_switches
+from stepwatch.measuring.switches import active_switches
 from stepwatch.profiler import ranks
 from stepwatch.profiler.collect import masks
 from stepwatch.profiler.collect.device_clock import DeviceClock
@@ -41,10 +40,10 @@ class Probes:
         self.next_inspection = self._next_memory_reading = 0.0
         self._worker_pids: list[int] = []
         self._device_memory = 0
-        self._wants_mask = False
+        self._wants_mask = False  # Each inspection asks the sampling thread for one mask.
         self._new_mask: tuple[str, torch.Tensor] | None = None
         self._gpu_masks: list[tuple[str, torch.Tensor]] = []
-        self._switches: list[Switches] = []  # one reading for each inspection
+        self._inspections, self._times_on = 0, Counter[str]()  # by debug switch
         # At the latest samples, since a script may turn anomaly mode on only around the passes.
         self._anomaly_in_passes = deque([False], maxlen=1000)
         self._variables = VariableSearch(record)
@@ -68,7 +67,8 @@ class Probes:
                 self._gpu_masks.append((name, mask.detach().clone()))
         self._new_mask = None
         self._wants_mask = len(self._gpu_masks) + len(record.padding) < MAX_MASKS
-        self._switches.append(active_switches())
+        self._inspections += 1
+        self._times_on.update(name for name, is_on in vars(active_switches()).items() if is_on)
         record.threads = torch.get_num_threads()
         # Each thread has its own count, so this is negative if training has moved to another.
         operators = steps.recorded_operators() - self._operators_at_start
@@ -112,10 +112,9 @@ class Probes:
     def update_record(self) -> None:
         """Bring the record's switches and threads up to date."""
         record = self._record
-        if readings := [vars(switches) for switches in self._switches]:
-            shares = {name: _share_true(each[name] for each in readings) for name in readings[0]}
-            shares["anomaly"] = max(shares["anomaly"], _share_true(self._anomaly_in_passes.copy()))
-            record.switch_shares = shares
+        shares = {name: times / self._inspections for name, times in dict(self._times_on).items()}
+        in_passes = self._anomaly_in_passes.count(True) / len(self._anomaly_in_passes)
+        record.switch_shares = shares | {"anomaly": max(shares.get("anomaly", 0), in_passes)}
         record.thread_seconds = [
             max(seconds - self._thread_seconds_at_start.get(thread, 0), 0)
             for thread, seconds in self._cpu_seconds_by_thread().items()
@@ -147,8 +146,3 @@ class Probes:
         with contextlib.suppress(psutil.AccessDenied):
             return {each.id: each.user_time + each.system_time for each in self._process.threads()}
         return {}
-
-
-def _share_true(values: Iterable[object]) -> float:
-    answers = [bool(value) for value in values]
-    return sum(answers) / len(answers)  # A script may have a statistics.py, so we import none.

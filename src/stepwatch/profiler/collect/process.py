@@ -48,7 +48,7 @@ class WatchedProcess:
 
     def _deliver_if_due(self) -> None:
         if time.monotonic() > self._next_delivery:
-            self._deliver(Delivery(self.watcher.record_so_far(), False, reached_limit=False))
+            self._deliver(Delivery(self.watcher.record_so_far()))
             gap = GAP_SHARE * self.watcher.record.seconds
             self._next_delivery = time.monotonic() + min(max(gap, SHORTEST_GAP), LONGEST_GAP)
 
@@ -58,7 +58,8 @@ class WatchedProcess:
 
     def _end(self) -> None:
         self._has_ended = True
-        self._deliver(Delivery(self.watcher.finish(), True, self.watcher.reached_limit))
+        record = self.watcher.finish()
+        self._deliver(Delivery(record, is_final=True, reached_limit=self.watcher.reached_limit))
         for callback in self.at_end:
             callback()
 

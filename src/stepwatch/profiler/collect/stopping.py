@@ -29,7 +29,7 @@ class Unwinder:
                 self._traced[frame] = frame.f_lineno, frame.f_trace
                 frame.f_trace = self._trace
         if self._traced:
-            sys.settrace(_trace_no_new_frame)
+            sys.settrace(lambda *_: None)  # Tracing is on, but for no new frame.
         raise LimitReached
 
     def release(self) -> None:
@@ -48,7 +48,3 @@ class Unwinder:
         if event == "line" and is_enclosing_loop and sys.exception() is None:
             raise LimitReached  # Python then turns tracing off.
         return self._trace
-
-
-def _trace_no_new_frame(*_: object) -> None:
-    return None

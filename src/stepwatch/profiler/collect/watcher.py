@@ -164,10 +164,10 @@ class Watcher:
             )
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
-        """Count a step each time that an optimizer comes round again, so several make one step."""
+        """Count a step at the first optimizer of each round, so that several make one step."""
         if os.getpid() != self._pid:
             return
-        if not self._seconds_by_optimizer:
+        if not self._seconds_by_optimizer:  # This is the first update.
             self._find_device_and_thread(optimizer)
         can_fuse = not optimizer.defaults.get("fused", True)
         self._seconds_by_optimizer[type(optimizer).__name__, can_fuse] += self._update_seconds
@@ -236,7 +236,7 @@ class Watcher:
             self._last_sample_at += perf_counter() - start
 
     def _sample(self, slept: float) -> bool:
-        """Take one sample of the stack. Return whether another thread is in the user's code."""
+        """Take one sample of the stack. Return False if no other thread competes for the GIL."""
         if self._is_paused:
             return True
         threads, now, step = sys._current_frames(), perf_counter(), self.record.steps

@@ -37,7 +37,8 @@ def run_report(
     if has_enough_samples(record):
         parts.append(_slowest_lines(record))
     if not findings:
-        parts.append(_paragraph(f"Unclear. {NO_CAUSE if len(parts) > 1 else TOO_SHORT}"))
+        reason = NO_CAUSE if has_enough_samples(record) else TOO_SHORT
+        parts.append(_paragraph(f"Unclear. {reason}"))
     else:
         if findings[0].kind == "compute":
             parts.append(_paragraph(NO_WASTE))

@@ -81,7 +81,7 @@ def speedup_without(share: float) -> float:
 
 def _ceiling(share: float, samples: int) -> float:
     """Return the speed-up at the top of the share's 95% interval (Wilson's), with margins."""
-    share, spread = min(share, 1), 4 / samples
+    share, spread = min(share, 1), 4 / samples  # 4 is z squared.
     margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     highest_share = (share + spread / 2 + margin) / (1 + spread)
     return REST_SPEEDUP * speedup_without(COST_MARGIN * highest_share)

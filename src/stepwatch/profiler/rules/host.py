@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stepwatch.profiler.record import Record, seconds_in
 from stepwatch.profiler.rules.finding import Finding, finding, time_in_words
 
-MIN_HOST_SHARE, MIN_GC_SHARE, MIN_GIL_SHARE = 0.25, 0.1, 0.25
+MIN_HOST_SHARE, MIN_ALL_CHORES_SHARE, MIN_GC_SHARE, MIN_GIL_SHARE = 0.25, 0.375, 0.1, 0.25
 # A thread is busy if it has this share of the busiest one's CPU time, and this many seconds.
 BUSY_THREAD_SHARE, BUSY_THREAD_SECONDS = 0.05, 0.025
 # Each debug switch, and a pattern for the line that turns it on.
@@ -28,7 +28,7 @@ def host(record: Record) -> Iterator[Finding]:
     together = record.exposed_share([cost for costs in chores.values() for cost in costs])
     for name, costs in chores.items():
         share = record.exposed_share(costs)
-        if share >= MIN_HOST_SHARE or (costs is largest and together >= 1.5 * MIN_HOST_SHARE):
+        if share >= MIN_HOST_SHARE or (costs is largest and together >= MIN_ALL_CHORES_SHARE):
             yield finding(record, name, share, costs, time=time_in_words(record, costs))
 
 
