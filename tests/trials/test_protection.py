@@ -418,3 +418,13 @@ def test_the_calls_numbers_are_the_kernels(column, header):
     ours = {name: call.numbers for name, call in syscalls.HANDLED.items()} | syscalls.UNAVAILABLE
     for name, numbers in (ours | {"seccomp": syscalls.SECCOMP}).items():
         assert str(numbers[column]) == str(defined.get(name)), name
+
+
+@pytest.mark.parametrize("prefix", ["torch_", "cuda_", "nccl", "__"])
+def test_a_users_folder_in_dev_shm_is_protected_whatever_its_name(tmp_path, prefix):
+    with tempfile.TemporaryDirectory(prefix=prefix, dir="/dev/shm") as folder:
+        (checkpoint := Path(folder, "best.pt")).write_text("three days")
+        source = f"open({str(checkpoint)!r}, 'w').write('new')"
+        done = stepwatch(project_in(tmp_path, source), *TRIAL)
+        assert done.returncode == 0, done.stderr
+        assert checkpoint.read_text() == "three days"

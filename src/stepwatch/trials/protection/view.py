@@ -9,6 +9,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import stat
 import time
 from collections.abc import Iterator
@@ -18,10 +19,11 @@ from stepwatch.trials import journal
 from stepwatch.trials.shortcut import Marks
 
 MAX_LINKS, MAX_REMEMBERED_FOLDERS = 40, 50_000
-# No user's file lives here, except in /dev/shm, where only these names are shared memory.
-SYSTEM = ("/proc/", "/sys/", "/dev/")
-SHARED_MEMORY = tuple(
-    f"/dev/shm/{name}" for name in ("torch_", "sem.", "psm_", "nccl", "cuda", "__")
+SYSTEM = ("/proc/", "/sys/", "/dev/")  # No user's file lives here, except in /dev/shm.
+# The names that PyTorch, semaphores, multiprocessing, NCCL, CUDA and OpenMP give shared memory.
+SHARED_MEMORY = re.compile(
+    r"/dev/shm/(torch_\d+_\d+(_\d+)?|sem\.[^/]+|psm_[0-9a-f]{8}|nccl-[A-Za-z0-9]{6}"
+    r"|cuda\.shm\.[0-9a-f.]+|__KMP_REGISTERED_LIB_[\d_]+)"
 )
 
 
@@ -138,7 +140,7 @@ class View:
         path = entry.path
         if entry.backing != path:
             return False
-        if path.startswith(SHARED_MEMORY):
+        if SHARED_MEMORY.fullmatch(path):
             return True
         if path.startswith(SYSTEM) and not is_within(path, "/dev/shm"):
             return True
