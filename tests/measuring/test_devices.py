@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import stepwatch as sw
+from stepwatch.measuring.machine import distinct_name
 
 
 @pytest.fixture
@@ -98,3 +99,12 @@ def test_waits_for_mps(fake, monkeypatch, device):
         monkeypatch.setattr(torch.mps, name, replacement)
     result = sw.measure(lambda: fake.launch(0.02, cost=0.001), device=device)
     assert result.median == pytest.approx(0.02)
+
+
+def test_two_generations_of_a_cpu_with_no_model_number_get_different_names(monkeypatch):
+    for capability in ("AVX2", "AVX512"):
+        monkeypatch.setattr(
+            torch.backends.cpu, "get_cpu_capability", lambda found=capability: found
+        )
+        assert distinct_name(" AMD EPYC ") == f"AMD EPYC {capability}"
+        assert distinct_name("AMD EPYC  7B12") == "AMD EPYC 7B12"

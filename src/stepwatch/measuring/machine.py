@@ -82,4 +82,12 @@ def cpu_name() -> str:
         elif match := re.search(r"model name\s*:(.*)", Path("/proc/cpuinfo").read_text()):
             name = match[1]
     name = name or platform.processor() or platform.machine()
-    return " ".join(re.sub(r"\((R|TM)\)|\b(Processor|CPU)\b|@", "", name).split())
+    return distinct_name(re.sub(r"\((R|TM)\)|\b(Processor|CPU)\b|@", "", name))
+
+
+def distinct_name(cpu: str) -> str:
+    """Add the instruction set where a cloud hides the model number, to tell generations apart."""
+    words = cpu.split()
+    if not re.search(r"\d", cpu):
+        words.append(torch.backends.cpu.get_cpu_capability())
+    return " ".join(words)
