@@ -103,8 +103,6 @@ def test_waits_for_mps(fake, monkeypatch, device):
 
 def test_two_generations_of_a_cpu_with_no_model_number_get_different_names(monkeypatch):
     for capability in ("AVX2", "AVX512"):
-        monkeypatch.setattr(
-            torch.backends.cpu, "get_cpu_capability", lambda found=capability: found
-        )
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda name=capability: name)
         assert distinct_name(" AMD EPYC ") == f"AMD EPYC {capability}"
         assert distinct_name("AMD EPYC  7B12") == "AMD EPYC 7B12"
