@@ -110,6 +110,16 @@ def test_a_later_run_gives_way_only_if_it_could_test_fewer_claims(tmp_path, verd
     assert borrowed.run.hardware == shown
 
 
+def test_a_cell_with_no_claim_is_borrowed_from_the_machine_that_could_test_more(tmp_path):
+    chapter = with_cell(run(), "table", "")
+    kept(tmp_path, chapter, with_cell(run(), "table", "timed"))
+    later = run(verdict="needs", hardware="Later CPU", **LATER)
+    kept(tmp_path, chapter, with_cell(later, "table", "not timed"))
+    runs = runs_of(tmp_path, chapter)
+    lacking = replace(runs[0], slug="test-gpu", gpu=True, outputs={})
+    assert view_of(chapter, [lacking, *runs], lacking)["table"].outputs[0].text == "timed"
+
+
 @pytest.mark.parametrize("reason", ["old wording", "a reader's", "another is named"])
 def test_a_gpus_run_that_a_chapter_does_not_hold(tmp_path, reason):
     code = 'claims.timed("a", "{}")'.format

@@ -79,6 +79,8 @@ def _candidates(cell_id: str, runs: Sequence[Run], chosen: Run, opening: Run) ->
             run is opening,
             run.gpu,
             count_tested(run.outputs[cell_id]),
+            # A machine that could test more of the chapter skipped fewer of its experiments.
+            sum(map(count_tested, run.outputs.values())),
             run.date,
         )
 
