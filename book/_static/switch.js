@@ -10,13 +10,17 @@ addEventListener("DOMContentLoaded", () => {
   }
 
   // Outputs differ in height, so whatever the reader is looking at is held in place.
+  let held = null;
   control.addEventListener("change", () => {
-    const edge = control.parentElement.getBoundingClientRect().bottom;
-    const blocks = document.querySelectorAll(".bd-article section > :not(section, .sw-switch)");
-    const seen = [...blocks].find((block) => block.getBoundingClientRect().bottom > edge);
-    const before = seen.getBoundingClientRect().top;
+    // Scrolling moves by whole pixels. Measuring afresh at each change would let the errors add up.
+    if (!held || Math.abs(held.block.getBoundingClientRect().top - held.top) > 2) {
+      const edge = control.parentElement.getBoundingClientRect().bottom;
+      const blocks = document.querySelectorAll(".bd-article section > :not(section, .sw-switch)");
+      const block = [...blocks].find((each) => each.getBoundingClientRect().bottom > edge);
+      held = { block, top: block.getBoundingClientRect().top };
+    }
     show();
-    scrollBy({ top: seen.getBoundingClientRect().top - before, behavior: "instant" });
+    scrollBy({ top: held.block.getBoundingClientRect().top - held.top, behavior: "instant" });
 
     const url = new URL(location);
     url.searchParams.set("machine", control.value);
